@@ -1,0 +1,21 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.ranks import RankPool
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pool = RankPool()
+    yield pool
+    pool.close()
