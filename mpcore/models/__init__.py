@@ -1,0 +1,5 @@
+"""The GPT."""
+
+from mpcore.models.gpt import GPT
+
+__all__ = ["GPT"]

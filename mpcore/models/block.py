@@ -1,0 +1,42 @@
+"""A pre-norm transformer layer."""
+
+from functools import partial
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mpcore.models.attention import Attention
+from mpcore.models.context import Blueprint, Positions
+from mpcore.models.dropout import Dropout
+from mpcore.models.mlp import MLP
+from mpcore.models.norm import Norm
+
+
+def add(x: Tensor, branch: Tensor | None) -> Tensor:
+    return x if branch is None else x + branch
+
+
+class Block(nn.Module):
+    """Takes and returns the residual stream as `x` and a `branch` still to be added, which the next norm fuses."""
+
+    def __init__(self, blueprint: Blueprint, index: int) -> None:
+        super().__init__()
+        self.recompute = blueprint.recompute
+        self.attention_norm = Norm(blueprint)
+        self.attention = Attention(blueprint)
+        self.attention_dropout = Dropout(blueprint, f"attention/{index}")
+        self.mlp_norm = Norm(blueprint)
+        self.mlp = MLP(blueprint)
+        self.mlp_dropout = Dropout(blueprint, f"mlp/{index}")
+
+    def forward(self, x: Tensor, branch: Tensor | None, positions: Positions) -> tuple[Tensor, Tensor]:
+        if self.recompute == "full":
+            return checkpoint(self._run, add(x, branch), None, positions, use_reentrant=False, preserve_rng_state=False)
+        return self._run(x, branch, positions)
+
+    def _run(self, x: Tensor, branch: Tensor | None, positions: Positions) -> tuple[Tensor, Tensor]:
+        selective = self.recompute == "selective"
+        normed, x = self.attention_norm.after_add(x, branch)
+        attended = self.attention(normed, positions, partial(self.attention_norm, x) if selective else None)
+        normed, x = self.mlp_norm.after_add(x, self.attention_dropout(attended, positions))
+        return x, self.mlp_dropout(self.mlp(normed, partial(self.mlp_norm, x) if selective else None), positions)

@@ -1,0 +1,17 @@
+"""The ranks of a job, their collectives, and layers that are split over them."""
+
+from mpcore.parallel.embedding import VocabParallelEmbedding
+from mpcore.parallel.linear import ColumnParallelLinear, RowParallelLinear
+from mpcore.parallel.loss import IGNORED
+from mpcore.parallel.sharding import sharded_state_dict
+from mpcore.parallel.state import Axis, ParallelState
+
+__all__ = [
+    "IGNORED",
+    "Axis",
+    "ColumnParallelLinear",
+    "ParallelState",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+    "sharded_state_dict",
+]

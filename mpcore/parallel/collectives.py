@@ -1,0 +1,83 @@
+"""Collectives over an `Axis`. Each starts at once and returns a `Pending`, so that callers can overlap it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mpcore.parallel.state import Axis
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+Result = TypeVar("Result")
+
+
+class Pending(Generic[Result]):
+    """`wait` gives the result. On CUDA it makes the current stream wait, never the host."""
+
+    def __init__(self, result: Result, works: Iterable[Any] = (), finish: Callable[[], object] | None = None) -> None:
+        self._result = result
+        self._works = list(works)
+        self._finish = finish
+
+    def wait(self) -> Result:
+        # Once only: gloo hangs in a second wait for a send or a receive.
+        works, finish, self._works, self._finish = self._works, self._finish, [], None
+        for work in works:
+            work.wait()
+        if finish:
+            finish()
+        return self._result
+
+
+def all_reduce(x: Tensor, axis: Axis) -> Pending[Tensor]:
+    """Sums in place."""
+    return Pending(x, [dist.all_reduce(x, group=axis.group, async_op=True)] if axis.size > 1 else [])
+
+
+def broadcast(x: Tensor, axis: Axis) -> Pending[Tensor]:
+    """From the axis's first rank, in place."""
+    return Pending(x, [dist.broadcast(x, group=axis.group, group_src=0, async_op=True)] if axis.size > 1 else [])
+
+
+def all_gather(shard: Tensor, axis: Axis, out: Tensor | None = None) -> Pending[Tensor]:
+    """Concatenates along the first dimension. Where `out` is given, `shard` is already its part of it."""
+    if axis.size == 1:
+        return Pending(shard)
+    in_place = out is not None
+    out = shard.new_empty(axis.size * len(shard), *shard.shape[1:]) if out is None else out
+    if shard.is_cuda:
+        return Pending(out, [_all_gather(out, shard.contiguous(), group=axis.group, async_op=True)])
+    # gloo's own all-gather and reduce-scatter are several times slower than its sends and its all-to-all.
+    parts = out.chunk(axis.size)
+    mine = parts[axis.rank] if in_place else parts[axis.rank].copy_(shard)
+    peers = [peer for peer in range(axis.size) if peer != axis.rank]
+    return Pending(out, [exchange([(mine, peer) for peer in peers], [(parts[peer], peer) for peer in peers], axis)])
+
+
+def reduce_scatter(x: Tensor, axis: Axis, in_place: bool = False) -> Pending[Tensor]:
+    """This rank's part of the sum, along the first dimension; `in_place` leaves it in that part of `x`."""
+    if axis.size == 1:
+        return Pending(x)
+    mine = x.chunk(axis.size)[axis.rank]
+    out = mine if in_place else torch.empty_like(mine)
+    if x.is_cuda:
+        return Pending(out, [_reduce_scatter(out, x, group=axis.group, async_op=True)])
+    terms = torch.empty_like(x)
+    work = dist.all_to_all_single(terms, x, group=axis.group, async_op=True)
+    return Pending(out, [work], lambda: torch.sum(terms.view(axis.size, *out.shape), dim=0, out=out))
+
+
+def exchange(sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]], axis: Axis) -> Pending[None]:
+    """Sends and receives as one batch, so that their order within it cannot deadlock. Peers are ranks of `axis`."""
+    operations = [
+        dist.P2POp(function, tensor, group=axis.group, group_peer=peer)
+        for function, transfers in ((dist.irecv, receives), (dist.isend, sends))
+        for tensor, peer in transfers
+    ]
+    return Pending(None, dist.batch_isend_irecv(operations), operations.clear)  # keeps the tensors alive until then

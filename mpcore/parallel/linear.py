@@ -1,0 +1,148 @@
+"""Column- and row-parallel linear layers, on one autograd function that owns their communication."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpcore.kernels.matmul import add_weight_gradient_
+from mpcore.parallel.collectives import Pending
+from mpcore.parallel.regions import gather_tokens, sum_terms
+from mpcore.parallel.sharding import ALIGNMENT, Piece, ShardedModule, replicated, share_of
+from mpcore.parallel.state import Axis, ParallelState
+
+Remake = Callable[[], Tensor]
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: ShardedModule, row: bool, remake: Remake | None
+    ) -> Tensor:
+        ctx.save_for_backward(None if remake else x, weight)
+        ctx.layer, ctx.row, ctx.remake = layer, row, remake
+        if not row:
+            return F.linear(gather_tokens(x, layer.state).wait(), weight, bias)
+        out = sum_terms(F.linear(x, weight), layer.state).wait()
+        return out if bias is None else out.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        state, slot = ctx.layer.state, ctx.layer.slot
+        _, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
+        # Each collective runs beside work that does not need it.
+        all_grad = gather_tokens(grad, state) if ctx.row else Pending(grad)
+        if x is None:
+            x, ctx.remake = ctx.remake(), None
+        all_x = Pending(x) if ctx.row else gather_tokens(x, state)
+        grad = all_grad.wait()
+        grad_x = Pending(grad @ weight) if ctx.row else sum_terms(grad @ weight, state)
+
+        grad_TO, x_TI = grad.reshape(-1, weight.shape[0]), all_x.wait().reshape(-1, weight.shape[1])
+        grad_weight = None
+        if wants_weight and slot:
+            add_weight_gradient_(slot.gradient, grad_TO, x_TI)
+        elif wants_weight:
+            grad_weight = grad_TO.T @ x_TI
+        return grad_x.wait(), grad_weight, grad_bias, None, None, None
+
+
+def linear(
+    x: Tensor, layer: ShardedModule, bias: Tensor | None = None, row: bool = False, remake: Remake | None = None
+) -> Tensor:
+    return _Linear.apply(x, layer.current_weight(), bias, layer, row, remake)
+
+
+class Part(NamedTuple):
+    """One logical output of a fused column-parallel layer."""
+
+    features: int
+    replicas: Axis = Axis()
+    """Neighbouring TP ranks that hold the same rows, as when there are fewer KV heads than ranks."""
+    alignment: int = ALIGNMENT
+
+
+class ColumnParallelLinear(ShardedModule):
+    """Splits the output features over TP. Each rank's output is padded with zeros to a multiple of 8 features.
+
+    `out_features` may be a mapping of names to parts, which are computed in one product and saved apart.
+    Under sequence parallelism the input is this rank's share of the first dimension, and the output has all of it.
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int | Mapping[str, Part],
+        state: ParallelState,
+        *,
+        bias: bool = False,
+        dtype: torch.dtype | None = None,
+        init_std: float = 0.02,
+        initialize: bool = True,
+    ) -> None:
+        super().__init__(state)
+        parts = {"": Part(out_features)} if isinstance(out_features, int) else out_features
+        rows, biases, weights = 0, [], []
+        for name, (features, replicas, alignment) in parts.items():
+            share = share_of(features, state.tp.size // replicas.size, state.tp.rank // replicas.size, alignment)
+            vector = Piece((features,), (share.start,), (share.size,), (rows,), replicas, alias=name or None)
+            biases.append(vector)
+            weights.append(
+                replace(
+                    vector,
+                    global_shape=(features, in_features),
+                    global_offset=(share.start, 0),
+                    shape=(share.size, in_features),
+                    local_offset=(rows, 0),
+                )
+            )
+            rows += share.padded_size
+        self.add_parameter("weight", (rows, in_features), dtype, weights)
+        if bias:
+            self.add_parameter("bias", (rows,), dtype, biases)
+        else:
+            self.bias = None
+        self.set_initialization(init_std, draw=initialize)
+
+    def forward(self, x: Tensor, remake: Remake | None = None) -> Tensor:
+        """Given `remake`, backward calls it to get `x` again, and `x` is not kept."""
+        return linear(x, self, self.bias, remake=remake)
+
+
+class RowParallelLinear(ShardedModule):
+    """Splits the input features over TP, as a `ColumnParallelLinear` leaves them, and sums the ranks' outputs."""
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        state: ParallelState,
+        *,
+        bias: bool = False,
+        dtype: torch.dtype | None = None,
+        init_std: float = 0.02,
+        initialize: bool = True,
+        alignment: int = ALIGNMENT,
+    ) -> None:
+        super().__init__(state)
+        share = share_of(in_features, state.tp.size, state.tp.rank, alignment)
+        piece = Piece((out_features, in_features), (0, share.start), (out_features, share.size), (0, 0))
+        self.add_parameter("weight", (out_features, share.padded_size), dtype, [piece])
+        if bias:
+            whole = replicated((out_features,), state.tp, state.sequence_parallel)
+            self.add_parameter("bias", (out_features,), dtype, [whole])
+        else:
+            self.bias = None
+        self.set_initialization(init_std, draw=initialize)
+
+    def forward(self, x: Tensor, remake: Remake | None = None) -> Tensor:
+        return linear(x, self, self.bias, row=True, remake=remake)
