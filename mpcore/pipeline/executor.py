@@ -1,0 +1,90 @@
+"""Runs any rank's program of passes and exchanges."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mpcore.parallel import Axis
+from mpcore.parallel.collectives import Pending, exchange
+from mpcore.pipeline.schedule import Pass
+from mpcore.pipeline.simulator import Exchange
+
+_OPEN_EXCHANGES = 4  # older ones are waited for, which frees what they sent
+
+
+class Stages(Protocol):
+    """This rank's part of a model, bound to one batch."""
+
+    def forward(self, chunk: int, micro_batch: int, hidden: Tensor | None) -> Tensor:
+        """The next stage's input or, from the last stage, the loss."""
+
+    def empty_hidden(self, micro_batch: int) -> Tensor: ...
+
+    @property
+    def loss_gradient(self) -> Tensor: ...
+
+
+def execute(
+    actions: list[Pass | Exchange],
+    model: Stages,
+    pp: Axis,
+    stages: int,
+    final_backward: Callable[[], AbstractContextManager[object]],
+) -> list[Tensor]:
+    """Returns this rank's losses. Each stage's last backward pass runs inside `final_backward()`."""
+    last_backward = {step.stage: step for step in actions if isinstance(step, Pass) and step.backward}
+    inbox: dict[Pass, tuple[Tensor, Pending[None]]] = {}
+    outbox: dict[Pass, Tensor] = {}
+    graphs: dict[tuple[int, int], tuple[Tensor | None, torch.autograd.graph.GradientEdge]] = {}
+    open_exchanges: deque[Pending[None]] = deque()
+    losses = []
+
+    def post(action: Exchange) -> None:
+        sends = [(outbox.pop(step).contiguous(), step.stage % pp.size) for step in action.sends]
+        receives = [
+            (model.empty_hidden(step.micro_batch), (step.stage + (1 if step.backward else -1)) % pp.size)
+            for step in action.receives
+        ]
+        pending = exchange(sends, receives, pp)
+        inbox.update({step: (buffer, pending) for step, (buffer, _) in zip(action.receives, receives, strict=True)})
+        open_exchanges.append(pending)
+        if len(open_exchanges) > _OPEN_EXCHANGES:
+            open_exchanges.popleft().wait()
+
+    def take(step: Pass) -> Tensor:
+        buffer, pending = inbox.pop(step)
+        pending.wait()
+        return buffer
+
+    def forward(step: Pass) -> None:
+        hidden = take(step).requires_grad_(bool(last_backward)) if step.stage else None
+        output = model.forward(step.stage // pp.size, step.micro_batch, hidden)
+        if last_backward:
+            # The edge alone is enough for backward, so the output is freed once it is sent.
+            graphs[step.stage, step.micro_batch] = hidden, torch.autograd.graph.get_gradient_edge(output)
+        if step.stage == stages - 1:
+            losses.append(output.detach())
+        else:
+            outbox[step._replace(stage=step.stage + 1)] = output.detach()
+
+    def backward(step: Pass) -> None:
+        hidden, edge = graphs.pop((step.stage, step.micro_batch))
+        gradient = model.loss_gradient if step.stage == stages - 1 else take(step)
+        with final_backward() if step == last_backward[step.stage] else nullcontext():
+            torch.autograd.backward([edge], [gradient])
+        if hidden is not None:
+            assert hidden.grad is not None
+            outbox[step._replace(stage=step.stage - 1)] = hidden.grad
+
+    for action in actions:
+        if isinstance(action, Exchange):
+            post(action)
+        else:
+            (backward if action.backward else forward)(action)
+    for pending in open_exchanges:
+        pending.wait()
+    return losses
