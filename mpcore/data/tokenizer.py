@@ -29,6 +29,10 @@ class Tokenizer(ABC):
         """The inverse of `files`."""
         return HuggingFaceTokenizer(name, files) if files else ByteTokenizer()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # Pickling a `tokenizers` object would lose `encode_special_tokens`.
+        return Tokenizer.from_files, (self.name, self.files())
+
     @abstractmethod
     def files(self) -> dict[str, bytes]: ...
 
