@@ -63,7 +63,7 @@ def time_command(*arguments: object) -> tuple[float, int]:
 
 
 @app.command()
-def preprocess(tokenizer: str = "HuggingFaceTB/SmolLM2-135M", megabytes: int = 8, repeats: int = 2) -> None:
+def preprocess(tokenizer: str = "HuggingFaceTB/SmolLM2-135M", megabytes: int = 10, repeats: int = 3) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, corpus = Path(scratch), Path(scratch, "corpus.jsonl")
         for name, content in load_tokenizer(tokenizer).files().items():

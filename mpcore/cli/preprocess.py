@@ -7,7 +7,7 @@ import typer
 def preprocess(
     inputs: Annotated[
         list[str],
-        typer.Argument(metavar="INPUT...", help="JSONL, text or Parquet files, compressed or not; folders; or globs."),
+        typer.Argument(help="JSONL, text or Parquet files, compressed or not; folders; or globs."),
     ],
     output: Annotated[str, typer.Option(metavar="PREFIX", help="Write PREFIX.bin and PREFIX.idx.")],
     tokenizer: Annotated[str, typer.Option(help="bytes, a Hugging Face id, a folder or a tokenizer.json.")],

@@ -111,7 +111,7 @@ def _publish(prefix: str) -> Iterator[tuple[BinaryIO, BinaryIO, BinaryIO]]:
     folder = targets[0].parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".mpcore-preprocess-", dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(prefix=f"{Path(prefix).name}.partial-", dir=folder) as scratch:
             drafts = [Path(scratch, target.name) for target in targets]
             with drafts[0].open("wb") as tokens, drafts[1].open("wb") as record, drafts[2].open("wb") as index:
                 yield tokens, record, index

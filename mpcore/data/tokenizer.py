@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -22,7 +23,6 @@ PROBE_TEXT = "It's 1234567.89,  THEY'LL say:\r\n\n\t    camelCase_x(\ufb01) caf\
 
 class Tokenizer(ABC):
     name: str
-    vocab_size: int
 
     @staticmethod
     def from_files(name: str, files: Mapping[str, bytes]) -> "Tokenizer":
@@ -35,6 +35,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def files(self) -> dict[str, bytes]: ...
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int:
+        """The largest id plus one, added tokens included."""
 
     @property
     @abstractmethod
@@ -78,7 +83,6 @@ class HuggingFaceTokenizer(Tokenizer):
         try:
             self._backend = tokenizers.Tokenizer.from_str(files[MAIN_FILE].decode("utf-8-sig"))
             self._declared_ends = [json.loads(files[file]).get("eos_token") for file in SETTINGS_FILES if file in files]
-            self.vocab_size = max(self._backend.get_vocab().values()) + 1
         except Exception as error:  # tokenizers raises nothing narrower
             raise DataError(f"The files of tokenizer {name} cannot be read: {error}") from error
         self._backend.no_truncation()
@@ -87,6 +91,10 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         return dict(self._files)
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self._backend.get_vocab().values(), default=-1) + 1
 
     @cached_property
     def end_of_text(self) -> int:
@@ -132,8 +140,13 @@ def _download(name: str) -> Path:
     if name.startswith((".", "/", "~")) or name.endswith(".json"):
         raise DataError(f"Tokenizer {name} does not exist.")
     from huggingface_hub import snapshot_download  # slow to import
+    from huggingface_hub.utils import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
 
     try:
-        return Path(snapshot_download(name, allow_patterns=[MAIN_FILE, *COMPANION_FILES]))
+        return Path(snapshot_download(name, allow_patterns=[MAIN_FILE, *COMPANION_FILES], tqdm_class=NoBar))
     except Exception as error:  # the errors of the hub and of its HTTP client share no base
         raise DataError(f"Tokenizer {name} is not a path, and Hugging Face did not supply it: {error}") from error
