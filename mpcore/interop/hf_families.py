@@ -1,0 +1,146 @@
+"""The Hugging Face families: for each, one table of tensor names and one of settings, both read in either direction."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from mpcore.interop.architecture import OUTPUT
+from mpcore.interop.links import Link, Region, Shape
+
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str
+    prefix: str
+    """Before every name but the output layer's. A model that was saved without that layer omits it."""
+    layers: str
+    modules: Mapping[str, str]
+    """Our names to theirs. Modules that share a name are joined along their outputs, in the model's order."""
+    transposed: bool
+    settings: Mapping[str, tuple[str, Any]]
+    """Our key to theirs, with the value that transformers assumes where it is absent."""
+    activations: Mapping[str, str]
+    implied: Mapping[str, Any] = field(default_factory=dict)
+
+    def links(self, shapes: Mapping[str, Shape], prefix: str) -> list[Link]:
+        """From their tensors to ours."""
+        links = []
+        filled: dict[str, int] = {}
+        for key, shape in shapes.items():
+            index, module, kind = re.findall(r"^(?:layers\.(\d+)\.)?(.+)\.(\w+)$", key)[0]
+            layer = f"{self.layers}.{index}." if index else ""
+            name = HEAD if key == OUTPUT else f"{prefix}{layer}{self.modules[module]}.{kind}"
+            start = filled.get(name, 0)
+            filled[name] = start + shape[0]
+            origin = Region.whole(name, shape).narrow(0, start, shape[0])
+            if transposed := self.transposed and bool(index) and len(shape) == 2:
+                origin = Region(name, origin.offset[::-1], shape[::-1])
+            links.append(Link(Region.whole(key, shape), origin, transposed))
+        return links
+
+
+_MISTRAL = Family(
+    "MistralForCausalLM",
+    prefix="model.",
+    layers="layers",
+    modules={
+        "embedding": "embed_tokens",
+        "attention_norm": "input_layernorm",
+        "attention.q": "self_attn.q_proj",
+        "attention.k": "self_attn.k_proj",
+        "attention.v": "self_attn.v_proj",
+        "attention.q_norm": "self_attn.q_norm",
+        "attention.k_norm": "self_attn.k_norm",
+        "attention.out": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "mlp.gate": "mlp.gate_proj",
+        "mlp.up": "mlp.up_proj",
+        "mlp.down": "mlp.down_proj",
+        "final_norm": "norm",
+    },
+    transposed=False,
+    settings={
+        "num_layers": ("num_hidden_layers", 32),
+        "hidden_size": ("hidden_size", 4096),
+        "ffn_hidden_size": ("intermediate_size", 14336),
+        "num_attention_heads": ("num_attention_heads", 32),
+        "num_query_groups": ("num_key_value_heads", 8),
+        "head_size": ("head_dim", None),
+        "vocab_size": ("vocab_size", 32000),
+        "activation": ("hidden_act", "silu"),
+        "tie_embeddings": ("tie_word_embeddings", False),
+        "norm_eps": ("rms_norm_eps", 1e-6),
+        "max_position_embeddings": ("max_position_embeddings", 131072),
+        "init_std": ("initializer_range", 0.02),
+    },
+    activations={"silu": "swiglu", "swish": "swiglu"},
+)
+
+
+def _variant(base: Family, architecture: str, implied: Mapping[str, Any], **settings: Any) -> Family:
+    """A setting is given as its new default, or as their key and its default."""
+    changed = {key: new if isinstance(new, tuple) else (base.settings[key][0], new) for key, new in settings.items()}
+    return replace(base, architecture=architecture, implied=implied, settings={**base.settings, **changed})
+
+
+_LLAMA = _variant(
+    _MISTRAL,
+    "LlamaForCausalLM",
+    {},
+    ffn_hidden_size=11008,
+    num_query_groups=None,
+    max_position_embeddings=2048,
+    attention_bias=("attention_bias", False),
+    mlp_bias=("mlp_bias", False),
+)
+_QWEN2 = _variant(
+    _MISTRAL,
+    "Qwen2ForCausalLM",
+    {"qkv_bias": True},
+    ffn_hidden_size=22016,
+    num_query_groups=32,
+    vocab_size=151936,
+    max_position_embeddings=32768,
+)
+_QWEN3 = _variant(
+    _QWEN2, "Qwen3ForCausalLM", {"qk_norm": True}, head_size=128, attention_bias=("attention_bias", False)
+)
+_GPT2 = Family(
+    "GPT2LMHeadModel",
+    prefix="transformer.",
+    layers="h",
+    modules={
+        "embedding": "wte",
+        "positions": "wpe",
+        "attention_norm": "ln_1",
+        "attention.q": "attn.c_attn",
+        "attention.k": "attn.c_attn",
+        "attention.v": "attn.c_attn",
+        "attention.out": "attn.c_proj",
+        "mlp_norm": "ln_2",
+        "mlp.up": "mlp.c_fc",
+        "mlp.down": "mlp.c_proj",
+        "final_norm": "ln_f",
+    },
+    transposed=True,
+    settings={
+        "num_layers": ("n_layer", 12),
+        "hidden_size": ("n_embd", 768),
+        "ffn_hidden_size": ("n_inner", None),
+        "num_attention_heads": ("n_head", 12),
+        "vocab_size": ("vocab_size", 50257),
+        "activation": ("activation_function", "gelu_new"),
+        "tie_embeddings": ("tie_word_embeddings", True),
+        "norm_eps": ("layer_norm_epsilon", 1e-5),
+        "max_position_embeddings": ("n_positions", 1024),
+        "dropout": ("resid_pdrop", 0.1),
+        "init_std": ("initializer_range", 0.02),
+    },
+    activations={"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu": "gelu"},
+    implied={"normalization": "layernorm", "position_embedding": "learned", "attention_bias": True, "mlp_bias": True},
+)
+
+FAMILIES = {"llama": _LLAMA, "mistral": _MISTRAL, "qwen2": _QWEN2, "qwen3": _QWEN3, "gpt2": _GPT2}

@@ -1,0 +1,80 @@
+"""A model in any format, presented as if the trainer had saved it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from mpcore.config import ModelConfig
+from mpcore.data import Tokenizer
+from mpcore.dist_checkpointing import Source
+from mpcore.errors import ConfigError
+from mpcore.interop.architecture import UPDATES
+from mpcore.interop.files import parse_json
+from mpcore.interop.hf_config import sliding_window
+
+TOKENIZER_FILES, HUGGINGFACE_FILES = "tokenizer/", "huggingface/"
+
+
+@dataclass
+class StoredModel:
+    name: str
+    format: str
+    source: Source
+    config: ModelConfig
+    notes: list[str] = field(default_factory=list)
+    """What the user should be told."""
+
+    @classmethod
+    def imported(
+        cls, name: str, format: str, source: Source, config: ModelConfig, notes: Iterable[str], **values: Any
+    ) -> Self:
+        """Gives `source` the values of a trainer's checkpoint. What came in as fp16 runs in fp32, which holds it."""
+        in_bf16 = all(info.dtype == torch.bfloat16 for info in source.tensors.values())
+        source.values = {
+            "step": 0,
+            "dtype": "bf16" if in_bf16 else "fp32",
+            "layout": {"tp": 1, "pp": 1, "dp": 1},
+            "config": {"model": config.model_dump(mode="json")},
+            "tokenizer": None,
+        } | values
+        return cls(name, format, source, config, list(notes))
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        return dict(self.source.files)
+
+    def files_in(self, folder: str) -> dict[str, bytes]:
+        return {
+            name.removeprefix(folder): self.source.files[name] for name in self.source.files if name.startswith(folder)
+        }
+
+    @property
+    def has_optimizer(self) -> bool:
+        return UPDATES in self.source.tensors
+
+    @property
+    def trained_length(self) -> int | None:
+        return self.source.values.get("config", {}).get("train", {}).get("seq_length")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        name = self.source.values.get("tokenizer")
+        return Tokenizer.from_files(name, self.files_in(TOKENIZER_FILES)) if name else None
+
+    @cached_property
+    def huggingface_config(self) -> Mapping[str, Any]:
+        """The config.json that the weights first came with, if any."""
+        text = self.source.files.get(HUGGINGFACE_FILES + "config.json", b"{}")
+        return parse_json(text, f"the config.json of {self.name}")
+
+    def check_sequence_length(self, length: int) -> None:
+        """Up to its window, sliding attention is full attention."""
+        window = sliding_window(self.huggingface_config)
+        if window is not None and window < length:
+            raise ConfigError(
+                f"{self.name} has sliding_window={window}, and mpcore always attends to the whole sequence: "
+                f"use at most {window} tokens, not {length}"
+            )
