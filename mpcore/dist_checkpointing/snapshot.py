@@ -1,0 +1,86 @@
+"""A copy in host memory of what this rank supplies to a save, in a buffer that is kept between saves."""
+
+import socket
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from mpcore.dist_checkpointing.boxes import corner, extent, volume
+from mpcore.dist_checkpointing.group import THREADS, Group
+from mpcore.dist_checkpointing.memory import allocate, as_tensor, copy_out, shaped, synchronize
+from mpcore.dist_checkpointing.tensors import ShardedTensor
+from mpcore.dist_checkpointing.writer import Part
+
+_USABLE_FRACTION = 0.8
+_CGROUP_FILES = {  # by controller, for cgroups v2 and v1: the limit, the use, and the counters of reclaimable cache
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+}
+
+
+class Snapshot:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        sizes = [volume(box) * shard.data.dtype.itemsize for shard, box in parts]
+        starts = [0, *accumulate(size + -size % 64 for size in sizes)]
+        buffer = allocate(starts.pop())
+        self._on_gpu = any(shard.data.device.type == "cuda" for shard, _ in parts)
+        if self._on_gpu:
+            # torch's own pinned allocator would round the size up to a power of two.
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, buffer.nbytes, 1))
+            weakref.finalize(self, _unpin, buffer).atexit = False
+        self._arrays: list[np.ndarray] = []
+        self.parts: list[Part] = []
+        for (shard, box), start in zip(parts, starts, strict=True):
+            self._arrays.append(shaped(buffer[start:], extent(box), shard.data.dtype))
+            data = as_tensor(self._arrays[-1], shard.data.dtype)
+            self.parts.append((ShardedTensor(shard.key, data, shard.global_shape, corner(box)), box))
+
+    def take(self, group: Group, parts: Sequence[Part]) -> None:
+        def copy(index: int) -> None:
+            copy_out(*parts[index], self._arrays[index], non_blocking=True)
+
+        group.run(copy, range(len(parts)), threads=1 if self._on_gpu else min(THREADS, torch.get_num_threads()))
+        synchronize(shard for shard, _ in parts)
+
+
+def shortfall(group: Group, needed: int, limit: int | None) -> str | None:
+    """Why the snapshots of all ranks on some host would not fit there, or None. Collective."""
+
+    def judge(offers: list[tuple[str, int, int]]) -> str | None:
+        totals: Counter[str] = Counter()
+        for host, size, _ in offers:
+            totals[host] += size
+        for host, _, room in offers:
+            if totals[host] > room:
+                return f"{host} would need {totals[host] / 2**30:.2f} GiB and can spare {room / 2**30:.2f} GiB"
+        return None
+
+    room = int(available_memory() * _USABLE_FRACTION) if limit is None else limit
+    return group.decide((socket.gethostname(), needed, room), judge)
+
+
+def available_memory() -> int:
+    """Free host memory, within the limits of a container or a Slurm job. Offloaded state is already taken off it."""
+    room = [psutil.virtual_memory().available]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            for level in (Path(path), *Path(path).parents) if controller in _CGROUP_FILES else ():
+                folder = Path(f"/sys/fs/cgroup/{controller}/{level}")
+                limit, used, cache = _CGROUP_FILES[controller]
+                with suppress(OSError, ValueError, KeyError):  # no limit at this level
+                    free = int((folder / limit).read_text()) - int((folder / used).read_text())
+                    counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    room.append(free + sum(int(counters[name]) for name in cache))
+    return min(room)
+
+
+def _unpin(buffer: np.ndarray) -> None:
+    torch.cuda.cudart().cudaHostUnregister(buffer.ctypes.data)
