@@ -1,13 +1,15 @@
 """What the model itself says of its tensors, and the checks that other tools' settings go through."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from mpcore.config import ModelConfig, ParallelConfig
+from mpcore.dist_checkpointing import ShardedTensor
+from mpcore.dist_checkpointing.boxes import Shape
 from mpcore.errors import ConfigError
-from mpcore.interop.links import Shape
 from mpcore.models import GPT
 from mpcore.parallel import ParallelState
 
@@ -21,20 +23,39 @@ class ArchitectureUnknown(ConfigError):
     """The source does not record its architecture, and none was given."""
 
 
-def empty_model(config: ModelConfig, layout: ParallelConfig, world_size: int, rank: int, **options: Any) -> GPT:
-    """One rank's model, with no memory behind it."""
-    state = ParallelState.unconnected(layout, world_size, rank, torch.device("meta"))
-    return GPT(config, state, initialize=False, **options)
+def given_architecture(name: str, model: ModelConfig | None) -> ModelConfig:
+    if model is None:
+        raise ArchitectureUnknown(f"{name} does not record its architecture; give a config with a `model` section")
+    return model
+
+
+def weight_shards(config: ModelConfig, tp: int = 1, rank: int = 0) -> dict[str, ShardedTensor]:
+    """One tensor-parallel rank's shards, with no memory behind them."""
+    state = ParallelState.unconnected(ParallelConfig(tp=tp), tp, rank, torch.device("meta"))
+    return GPT(config, state, initialize=False).sharded_state_dict()
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, Shape]:
     if config.num_layers > MAX_LAYERS:
         raise ConfigError(f"{config.num_layers} layers are more than the {MAX_LAYERS} that a stored model may have")
     try:
-        shards = empty_model(config, ParallelConfig(), 1, 0).sharded_state_dict()
+        shards = weight_shards(config)
     except (RuntimeError, TypeError):  # torch's ways of saying that a size overflows
         raise ConfigError("the model's sizes are too large for a tensor") from None
     return {key: shard.global_shape for key, shard in shards.items()}
+
+
+def split_key(key: str) -> tuple[str, str, str]:
+    """A weight's layer (empty outside the layers), its module, and "weight" or "bias"."""
+    return re.findall(r"^(?:layers\.(\d+)\.)?(.+)\.(\w+)$", key)[0]
+
+
+def lost_settings(config: ModelConfig, read_back: ModelConfig) -> list[str]:
+    """What a format cannot express shows when its settings are read back, so no second list of its limits is kept."""
+    ours, theirs = config.weight_settings(), read_back.weight_settings()
+    for model in (ours, theirs):
+        model["qkv_bias"] |= model["attention_bias"]
+    return [f"{key}={value}" for key, value in ours.items() if theirs.get(key) != value]
 
 
 def refuse_unsupported(settings: Mapping[str, Any], supported: Mapping[str, tuple[Any, ...]]) -> None:

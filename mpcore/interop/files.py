@@ -2,14 +2,18 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mpcore.errors import CheckpointError
+from mpcore.dist_checkpointing import Source, TensorInfo
+from mpcore.dist_checkpointing.memory import as_bytes, raw_array
+from mpcore.errors import CheckpointError, MpcoreError
 
 MAX_SIDE_FILE_BYTES = 64 << 20
 _WINDOW_BYTES = 4 << 20
@@ -41,18 +45,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_side_file(path), path)
 
 
-def bytes_of(x: Tensor) -> memoryview:
-    return x.view(-1).view(torch.uint8).numpy().data
+def bytes_of(contiguous: Tensor) -> memoryview:
+    return as_bytes(raw_array(contiguous)).data
 
 
 class RawTensor(NamedTuple):
     path: Path
     start: int
     strides: tuple[int, ...]
-
-    @classmethod
-    def row_major(cls, path: Path, start: int, shape: Sequence[int]) -> "RawTensor":
-        return cls(path, start, torch.empty(tuple(shape), device="meta").stride())
 
     def read(self, offset: Sequence[int], out: Tensor) -> None:
         start = self.start + out.itemsize * sum(at * stride for at, stride in zip(offset, self.strides, strict=True))
@@ -89,3 +89,29 @@ class RawTensor(NamedTuple):
             if not (count := os.preadv(file, [buffer], start)):
                 raise CheckpointError(f"{self.path} is cut short: it has no byte {start}")
             start, buffer = start + count, buffer[count:]
+
+
+class RawFiles(Source):
+    def __init__(self) -> None:
+        self.tensors: dict[str, TensorInfo] = {}
+        self._places: dict[str, RawTensor] = {}
+
+    def add(self, key: str, info: TensorInfo, path: Path, start: int, strides: Sequence[int] | None = None) -> None:
+        if key in self._places:
+            raise CheckpointError(f"{key} is in both {self._places[key].path} and {path}")
+        row_major = [prod(info.shape[axis + 1 :]) for axis in range(len(info.shape))]
+        self.tensors[key], self._places[key] = info, RawTensor(path, start, tuple(strides or row_major))
+
+    def read(self, key: str, offset: Sequence[int], out: Tensor) -> None:
+        self._places[key].read(offset, out)
+
+
+@contextmanager
+def blaming(path: object) -> Iterator[None]:
+    """For parsing, where a damaged pickle, zip or header can raise nearly anything."""
+    try:
+        yield
+    except MpcoreError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{path} is damaged or unreadable: {type(error).__name__}: {error}") from error

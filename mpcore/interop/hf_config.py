@@ -6,7 +6,7 @@ from typing import Any
 
 from mpcore.config import ModelConfig, RopeScaling
 from mpcore.errors import ConfigError
-from mpcore.interop.architecture import dropout_notes, refuse_unsupported
+from mpcore.interop.architecture import dropout_notes, lost_settings, refuse_unsupported
 from mpcore.interop.hf_families import FAMILIES, Family
 
 Settings = Mapping[str, Any]
@@ -58,7 +58,7 @@ def _read_rope(settings: Settings, length: int) -> dict[str, Any]:
     ours = {"rope_theta": rope.get("rope_theta", settings.get("rope_theta"))}
     if kind == "default":
         return ours
-    scaling = {key: rope.get(key) for key in _SCALING_KEYS[kind]}
+    scaling: dict[str, Any] = {key: rope.get(key) for key in _SCALING_KEYS[kind]}
     if kind == "dynamic":
         scaling[_ORIGINAL_LENGTH] = length
     elif kind != "linear":
@@ -79,7 +79,7 @@ def sliding_window(settings: Settings) -> int | None:
     window = settings.get("sliding_window", _DEFAULT_WINDOW)
     try:
         if settings.get("model_type") == "mistral":
-            slides = True
+            slides: Any = True
         elif kinds := settings.get("layer_types"):
             slides = settings.get("use_sliding_window") and "sliding_attention" in kinds
         else:
@@ -102,13 +102,13 @@ def import_notes(settings: Settings, config: ModelConfig) -> list[str]:
     return notes
 
 
-def write_config(config: ModelConfig, original: Settings, trained_length: int | None) -> dict[str, Any]:
+def write_config(config: ModelConfig, original: Settings, length: int) -> dict[str, Any]:
     """In the family that the model came from, with its other settings; else in the first that can express it."""
     misfits = {}
     for name in sorted(FAMILIES, key=lambda name: name != original.get("model_type")):
         kept = original if name == original.get("model_type") else _fresh_settings(name)
         settings = {key: value for key, value in kept.items() if key not in _STALE}
-        settings |= _settings_in(name, config, trained_length)
+        settings |= _settings_in(name, config, length)
         misfits[name] = _misfits(config, settings)
         if not misfits[name]:
             return settings
@@ -125,13 +125,14 @@ def _fresh_settings(name: str) -> dict[str, Any]:
     return {"bos_token_id": None, "eos_token_id": None, **own.get(name, {})}
 
 
-def _settings_in(name: str, config: ModelConfig, trained_length: int | None) -> dict[str, Any]:
+def _settings_in(name: str, config: ModelConfig, length: int) -> dict[str, Any]:
     family, scaling = FAMILIES[name], config.rope_scaling
     ours = config.model_dump()
     ours["activation"] = next((key for key, value in family.activations.items() if value == config.activation), None)
-    if config.position_embedding == "rope":
-        ours["max_position_embeddings"] = _context_length(config, trained_length)
-    settings = {"model_type": name, "architectures": [family.architecture]}
+    ours["max_position_embeddings"] = length
+    if scaling and scaling.type == "dynamic":  # transformers scales from this length on
+        ours["max_position_embeddings"] = scaling.original_max_position_embeddings
+    settings: dict[str, Any] = {"model_type": name, "architectures": [family.architecture]}
     settings |= {theirs: ours[key] for key, (theirs, _) in family.settings.items() if ours[key] is not None}
     if name == "gpt2":
         return settings | {"embd_pdrop": config.dropout}
@@ -139,28 +140,15 @@ def _settings_in(name: str, config: ModelConfig, trained_length: int | None) -> 
     return settings | {"rope_theta": config.rope_theta, "rope_scaling": scaling and _write_scaling(scaling)}
 
 
-def _context_length(config: ModelConfig, trained_length: int | None) -> int | None:
-    scaling = config.rope_scaling
-    original = (scaling and scaling.original_max_position_embeddings) or 0
-    if scaling and scaling.type == "dynamic":
-        return original  # transformers scales from this length on
-    stretched = int(original * scaling.factor) if scaling else 0
-    return max(config.max_position_embeddings or stretched, trained_length or 0) or None
-
-
 def _write_scaling(scaling: RopeScaling) -> dict[str, Any]:
     return {"rope_type": scaling.type} | scaling.model_dump(include=set(_SCALING_KEYS[scaling.type]), exclude_none=True)
 
 
 def _misfits(config: ModelConfig, settings: Settings) -> list[str]:
-    """The settings that would not survive: reading the result back is the one definition of what a family means."""
     uneven = config.hidden_size % config.num_attention_heads
     if uneven and settings["model_type"] in ("llama", "gpt2"):
         return ["a hidden_size that num_attention_heads does not divide"]
     try:
-        ours, theirs = (model.weight_settings() for model in (config, read_config(settings)))
+        return lost_settings(config, read_config(settings))
     except ConfigError as error:
         return [str(error)]
-    for model in (ours, theirs):
-        model["qkv_bias"] |= model["attention_bias"]
-    return [f"{key}={value}" for key, value in ours.items() if theirs.get(key) != value]

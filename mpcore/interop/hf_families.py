@@ -1,12 +1,12 @@
 """The Hugging Face families: for each, one table of tensor names and one of settings, both read in either direction."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mpcore.interop.architecture import OUTPUT
-from mpcore.interop.links import Link, Region, Shape
+from mpcore.dist_checkpointing.boxes import Shape
+from mpcore.interop.architecture import OUTPUT, split_key
+from mpcore.interop.links import Link, Region
 
 HEAD = "lm_head.weight"
 
@@ -30,7 +30,7 @@ class Family:
         links = []
         filled: dict[str, int] = {}
         for key, shape in shapes.items():
-            index, module, kind = re.findall(r"^(?:layers\.(\d+)\.)?(.+)\.(\w+)$", key)[0]
+            index, module, kind = split_key(key)
             layer = f"{self.layers}.{index}." if index else ""
             name = HEAD if key == OUTPUT else f"{prefix}{layer}{self.modules[module]}.{kind}"
             start = filled.get(name, 0)

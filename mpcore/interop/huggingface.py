@@ -1,19 +1,25 @@
-"""Hugging Face models, from a folder or the hub."""
+"""Hugging Face models, read from a folder or the hub, and written to a folder."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mpcore.config import ModelConfig
 from mpcore.data.tokenizer import COMPANION_FILES, MAIN_FILE
-from mpcore.errors import CheckpointError, ConfigError
+from mpcore.dist_checkpointing import Source
+from mpcore.dist_checkpointing.storage import dtype_name
+from mpcore.dist_checkpointing.stores import LocalStore
+from mpcore.errors import CheckpointError, ConfigError, DataError
 from mpcore.interop.architecture import EMBEDDING, weight_shapes
 from mpcore.interop.files import read_json, read_side_file
-from mpcore.interop.hf_config import family_of, import_notes, read_config, sliding_window
+from mpcore.interop.hf_config import family_of, import_notes, read_config, sliding_window, write_config
 from mpcore.interop.hf_families import HEAD, Family
 from mpcore.interop.links import Link, Linked, Region, check_links
-from mpcore.interop.safetensors import INDEX, SINGLE, Safetensors, weight_files
+from mpcore.interop.safetensors import INDEX, SINGLE, open_safetensors, weight_files, write_safetensors
 from mpcore.interop.stored import HUGGINGFACE_FILES, TOKENIZER_FILES, StoredModel
+from mpcore.interop.stream import Stream
 
 CONFIG = "config.json"
 _TOKENIZER = (MAIN_FILE, *COMPANION_FILES)
@@ -48,7 +54,7 @@ def is_huggingface(folder: Path) -> bool:
 
 def open_huggingface(folder: Path, name: str) -> StoredModel:
     settings, config = _read_config(folder, name)
-    source = _link(name, Safetensors(folder), family_of(settings), config)
+    source = _link(name, open_safetensors(folder), family_of(settings), config)
     has_tokenizer = (folder / MAIN_FILE).is_file()
     source.files = {
         (TOKENIZER_FILES if has_tokenizer and file in _TOKENIZER else HUGGINGFACE_FILES) + file: read_side_file(path)
@@ -56,10 +62,10 @@ def open_huggingface(folder: Path, name: str) -> StoredModel:
         if (path := folder / file).is_file()
     }
     notes = import_notes(settings, config)
-    return StoredModel.imported(name, "hf", source, config, notes, tokenizer=name if has_tokenizer else None)
+    return StoredModel.imported(name, folder, "hf", source, config, notes, tokenizer=name if has_tokenizer else None)
 
 
-def _read_config(folder: Path, name: str) -> tuple[dict, ModelConfig]:
+def _read_config(folder: Path, name: str) -> tuple[dict[str, Any], ModelConfig]:
     settings = read_json(folder / CONFIG)
     try:
         sliding_window(settings)
@@ -68,7 +74,7 @@ def _read_config(folder: Path, name: str) -> tuple[dict, ModelConfig]:
         raise ConfigError(f"{name}/{CONFIG}: {error}") from None
 
 
-def _link(name: str, files: Safetensors, family: Family, config: ModelConfig) -> Linked:
+def _link(name: str, files: Source, family: Family, config: ModelConfig) -> Linked:
     stored = {key: info for key, info in files.tensors.items() if not key.endswith(_BUFFERS)}
     shapes = weight_shapes(config)
     links = family.links(shapes, family.prefix if any(key.startswith(family.prefix) for key in stored) else "")
@@ -81,3 +87,28 @@ def _link(name: str, files: Safetensors, family: Family, config: ModelConfig) ->
             links[0] = head
     check_links(name, stored, [*links, *copies])
     return Linked(files, links, copies)
+
+
+def export_huggingface(model: StoredModel, stream: Stream, folder: Path) -> list[str]:
+    """Writes `stream`, which has one dtype, and returns what the user should be told."""
+    settings = write_config(model.config, model.huggingface_config, model.context_length)
+    settings["torch_dtype"] = settings["dtype"] = dtype_name(stream.tensors[EMBEDDING].dtype)
+    carried = model.files_in(HUGGINGFACE_FILES) | model.files_in(TOKENIZER_FILES)
+    files = {name: carried[name] for name in (*_TOKENIZER, *_CARRIED) if name in carried}
+    if not model.huggingface_config and model.tokenizer:
+        with suppress(DataError):  # a tokenizer need not have one
+            settings["eos_token_id"] = model.tokenizer.end_of_text
+    files[CONFIG] = json.dumps(settings, indent=2, sort_keys=True).encode()
+
+    family = family_of(settings)
+    links = family.links(weight_shapes(model.config), family.prefix)
+    write_safetensors(Linked(stream, map(Link.reverse, links)), folder)
+    for name, content in files.items():
+        LocalStore(str(folder)).write(name, [content])
+
+    notes = [f"In transformers, this is a {family.architecture}."]
+    if model.config.dropout and "dropout" not in family.settings:
+        notes.append(f"dropout={model.config.dropout} is not recorded: this family has no such setting.")
+    if not files.keys() & {MAIN_FILE, "tokenizer.model", "vocab.json"}:
+        notes.append("The source has no tokenizer files, so the export has none.")
+    return notes

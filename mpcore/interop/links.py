@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from mpcore.dist_checkpointing import Source, TensorInfo
+from mpcore.dist_checkpointing.boxes import Shape
 from mpcore.errors import CheckpointError
-
-Shape = tuple[int, ...]
 
 
 class Region(NamedTuple):
@@ -41,21 +40,21 @@ class Link(NamedTuple):
 
 
 class Linked(Source):
-    """Tensors put together from regions of `origin`'s. What no link covers is zero.
+    """Tensors put together from regions of `origin`'s. Those given in `padded` have that shape, and end in zeros.
 
-    `copies` maps a key to the links of a second stored copy of it. Whatever is read must be equal in both.
+    `copies` lead to a second stored copy of a tensor. Whatever is read must be equal in both.
     """
 
     def __init__(
-        self, origin: Source, links: Iterable[Link], copies: Iterable[Link] = (), shapes: Mapping[str, Shape] = {}
+        self, origin: Source, links: Iterable[Link], copies: Iterable[Link] = (), padded: Mapping[str, Shape] = {}
     ) -> None:
         self._origin = origin
         self._links, self._copies = _by_target(links), _by_target(copies)
         self.tensors = {
-            key: TensorInfo(shapes.get(key) or extent(link.target for link in own), self._dtype_of(own))
+            key: TensorInfo(padded.get(key) or extent(link.target for link in own), self._dtype_of(own))
             for key, own in self._links.items()
         }
-        self._padded = set(shapes)
+        self._padded = set(padded)
 
     def read(self, key: str, offset: Sequence[int], out: Tensor) -> None:
         if key in self._padded:
@@ -126,11 +125,11 @@ def check_shapes(name: str, stored: Mapping[str, TensorInfo], expected: Mapping[
 
 
 def check_links(
-    name: str, stored: Mapping[str, TensorInfo], links: Iterable[Link], shapes: Mapping[str, Shape] = {}
+    name: str, stored: Mapping[str, TensorInfo], links: Iterable[Link], padded: Mapping[str, Shape] = {}
 ) -> None:
-    """The links must use all of `stored`. `shapes` are those of tensors that end in padding."""
+    """The links must use all of `stored`. `padded` gives the shapes of tensors that end in padding."""
     needed = {key: extent(link.target for link in own) for key, own in _by_target(map(Link.reverse, links)).items()}
-    check_shapes(name, stored, needed | dict(shapes))
+    check_shapes(name, stored, needed | dict(padded))
 
 
 def _some(keys: Sequence[str]) -> str:

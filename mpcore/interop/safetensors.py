@@ -1,17 +1,27 @@
-"""safetensors files, single or sharded, read a box at a time."""
+"""safetensors files, single or sharded, read and written a box at a time."""
 
+import json
+import os
 from collections.abc import Sequence
+from io import FileIO
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
-from torch import Tensor
 
 from mpcore.dist_checkpointing import Source, TensorInfo
+from mpcore.dist_checkpointing.boxes import Box, corner, extent, slabs, volume, whole
+from mpcore.dist_checkpointing.group import Group
+from mpcore.dist_checkpointing.memory import BufferPool, as_tensor, shaped
+from mpcore.dist_checkpointing.stores import LocalStore
 from mpcore.errors import CheckpointError
-from mpcore.interop.files import RawTensor, parse_json, read_json
+from mpcore.interop.files import RawFiles, blaming, bytes_of, read_json
+from mpcore.interop.stream import size_of
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 5 * 10**9
+_PIECE_BYTES = 4 << 20
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "BOOL": torch.bool, "U8": torch.uint8}
 
 
@@ -28,32 +38,77 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-class Safetensors(Source):
-    def __init__(self, folder: Path) -> None:
-        self.tensors: dict[str, TensorInfo] = {}
-        self._stored: dict[str, RawTensor] = {}
-        for name in weight_files(folder):
-            self._add(folder / name)
-
-    def read(self, key: str, offset: Sequence[int], out: Tensor) -> None:
-        self._stored[key].read(offset, out)
-
-    def _add(self, path: Path) -> None:
+def open_safetensors(folder: Path) -> Source:
+    files = RawFiles()
+    for path in (folder / name for name in weight_files(folder)):
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing; mpcore reads Hugging Face weights from safetensors only")
         # The library checks the header against the file. Its slices would map the file and count towards memory.
-        try:
-            with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
-                keys = checked.keys()
-                header = parse_json(file.read(int.from_bytes(file.read(8), "little")), path)
-                data_start = file.tell()
-        except FileNotFoundError:
-            raise CheckpointError(f"{path} is missing; mpcore reads Hugging Face weights from safetensors") from None
-        except (OSError, safetensors.SafetensorError) as error:
-            raise CheckpointError(f"{path} is damaged or unreadable: {error}") from None
-        for key in keys:
-            entry = header[key]
-            if key in self.tensors:
-                raise CheckpointError(f"{key} is in both {self._stored[key].path} and {path}")
-            if entry["dtype"] not in _DTYPES:
-                raise CheckpointError(f"{path}: {key} is {entry['dtype']}; mpcore reads fp32, bf16 and fp16 weights")
-            self.tensors[key] = TensorInfo(tuple(entry["shape"]), _DTYPES[entry["dtype"]])
-            self._stored[key] = RawTensor.row_major(path, data_start + entry["data_offsets"][0], entry["shape"])
+        with blaming(path), safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            for key in checked.keys():  # noqa: SIM118
+                entry = header[key]
+                if entry["dtype"] not in _DTYPES:
+                    raise CheckpointError(f"{path}: {key} is {entry['dtype']}; mpcore reads fp32, bf16 and fp16")
+                info = TensorInfo(tuple(entry["shape"]), _DTYPES[entry["dtype"]])
+                files.add(key, info, path, file.tell() + entry["data_offsets"][0])
+    return files
+
+
+def write_safetensors(source: Source, folder: Path) -> None:
+    """Durably, and in bounded memory: the library's own writer needs all of a file's tensors at once."""
+    shards: list[list[str]] = []
+    room = 0
+    for key, info in source.tensors.items():
+        if not shards or size_of(info) > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(key)
+        room -= size_of(info)
+    if len(shards) == 1:
+        _write_file(source, shards[0], folder / SINGLE)
+        return
+    weight_map: dict[str, str] = {}
+    for number, keys in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        _write_file(source, keys, folder / name)
+        weight_map |= dict.fromkeys(keys, name)
+    index = {"metadata": {"total_size": sum(map(size_of, source.tensors.values()))}, "weight_map": weight_map}
+    LocalStore(str(folder)).write(INDEX, [json.dumps(index, indent=2).encode()])
+
+
+def _write_file(source: Source, keys: Sequence[str], path: Path) -> None:
+    names = {dtype: name for name, dtype in _DTYPES.items()}
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    jobs, end = [], 0
+    for key in keys:
+        shape, dtype = info = source.tensors[key]
+        entries[key] = {"dtype": names[dtype], "shape": shape, "data_offsets": [end, end + size_of(info)]}
+        for box in slabs(whole(shape), _PIECE_BYTES // dtype.itemsize):
+            jobs.append((key, box, end))
+            end += volume(box) * dtype.itemsize
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    buffers = BufferPool(_PIECE_BYTES)
+
+    def write_piece(job: tuple[str, Box, int]) -> None:
+        key, box, start = job
+        dtype = source.tensors[key].dtype
+        with buffers.borrow() as buffer:
+            piece = as_tensor(shaped(buffer, extent(box), dtype), dtype)
+            source.read(key, corner(box), piece)
+            _write_at(file, bytes_of(piece), len(header) + start)
+
+    with path.open("xb", buffering=0) as file:
+        _write_at(file, memoryview(header), 0)
+        Group(alone=True).run(write_piece, jobs)
+        os.fsync(file.fileno())
+
+
+def _write_at(file: FileIO, content: memoryview, start: int) -> None:
+    done = 0
+    while done < len(content):
+        done += os.pwrite(file.fileno(), content[done:], start + done)
+    if hasattr(os, "posix_fadvise"):  # starts the disk now, where the last fsync would leave it idle until then
+        os.posix_fadvise(file.fileno(), start, done, os.POSIX_FADV_DONTNEED)

@@ -1,13 +1,14 @@
 """A model in any format, presented as if the trainer had saved it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from mpcore.config import ModelConfig
+from mpcore.config import ModelConfig, TrainConfig
 from mpcore.data import Tokenizer
 from mpcore.dist_checkpointing import Source
 from mpcore.errors import ConfigError
@@ -21,6 +22,8 @@ TOKENIZER_FILES, HUGGINGFACE_FILES = "tokenizer/", "huggingface/"
 @dataclass
 class StoredModel:
     name: str
+    path: str
+    """The folder that holds the weights, which for a run is its newest checkpoint."""
     format: str
     source: Source
     config: ModelConfig
@@ -29,7 +32,14 @@ class StoredModel:
 
     @classmethod
     def imported(
-        cls, name: str, format: str, source: Source, config: ModelConfig, notes: Iterable[str], **values: Any
+        cls,
+        name: str,
+        path: Path,
+        format: str,
+        source: Source,
+        config: ModelConfig,
+        notes: list[str],
+        **values: Any,
     ) -> Self:
         """Gives `source` the values of a trainer's checkpoint. What came in as fp16 runs in fp32, which holds it."""
         in_bf16 = all(info.dtype == torch.bfloat16 for info in source.tensors.values())
@@ -40,7 +50,7 @@ class StoredModel:
             "config": {"model": config.model_dump(mode="json")},
             "tokenizer": None,
         } | values
-        return cls(name, format, source, config, list(notes))
+        return cls(name, str(path), format, source, config, notes)
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -56,8 +66,12 @@ class StoredModel:
         return UPDATES in self.source.tensors
 
     @property
-    def trained_length(self) -> int | None:
-        return self.source.values.get("config", {}).get("train", {}).get("seq_length")
+    def context_length(self) -> int:
+        """The longest sequence that the model is meant for, which other formats record."""
+        config, scaling = self.config, self.config.rope_scaling
+        trained = self.source.values.get("config", {}).get("train", {}).get("seq_length", 0)
+        stretched = int((scaling.original_max_position_embeddings or 0) * scaling.factor) if scaling else 0
+        return max(config.max_position_embeddings or stretched, trained) or TrainConfig().seq_length
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
