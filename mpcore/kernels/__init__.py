@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -49,10 +49,10 @@ class Kernels:
         if not compile:
             return kernels
         plain = [name for name in _FUSIBLE if getattr(kernels, name) is getattr(cls, name)]
-        kernels = replace(kernels, **{name: torch.compile(getattr(cls, name)) for name in plain})
+        compiled: dict[str, Any] = {name: torch.compile(getattr(cls, name)) for name in plain}
         if kernels.adamw_ is cls.adamw_:
-            kernels = replace(kernels, adamw_=partial(adamw.adamw_, update_=torch.compile(adamw.update_, dynamic=True)))
-        return kernels
+            compiled["adamw_"] = partial(adamw.adamw_, update_=torch.compile(adamw.update_, dynamic=True))
+        return replace(kernels, **compiled)
 
     @classmethod
     def triton(cls) -> Self:

@@ -37,9 +37,11 @@ class Attention(nn.Module):
         )
 
     def forward(self, x: Tensor, positions: Positions, remake_x: Remake | None = None) -> Tensor:
-        qkv = self.qkv(x, remake_x).view(-1, positions.seq_length, self.q_heads + 2 * self.kv_heads, self.head_size)
+        qkv = self.qkv(x, remake_x).view(-1, len(positions.indices), self.q_heads + 2 * self.kv_heads, self.head_size)
         if self.qk_norm:
             q, k, v = qkv.split([self.q_heads, self.kv_heads, self.kv_heads], dim=2)
             qkv = torch.cat([self.q_norm(q), self.k_norm(k), v], dim=2)
         q, k, v = self.kernels.split_heads(qkv, positions.rotation, self.kv_heads)
+        if positions.cache:
+            k, v = positions.cache.extend(self, k, v)
         return self.out(self.kernels.attention(q, k, v).reshape(-1, self.q_heads * self.head_size))

@@ -9,6 +9,7 @@ from torch import Tensor
 from mpcore.config import ModelConfig
 from mpcore.config.run import Recompute
 from mpcore.kernels import Kernels
+from mpcore.models.cache import KVCache
 from mpcore.parallel import Axis, ParallelState
 
 
@@ -32,7 +33,9 @@ class Blueprint:
 class Positions(NamedTuple):
     """Activations are [tokens, hidden], sample after sample. This says where those tokens are."""
 
-    seq_length: int
+    indices: Tensor
+    """The positions of one sample's tokens."""
     rotation: Tensor | None
     token_ids: Tensor | None
     """For dropout, where it is on: a number for each of this rank's tokens that is unique in the whole run."""
+    cache: KVCache | None

@@ -11,6 +11,7 @@ from mpcore.config.run import Recompute
 from mpcore.dist_checkpointing import ShardedTensor
 from mpcore.kernels import Kernels
 from mpcore.models.block import Block, add
+from mpcore.models.cache import KVCache
 from mpcore.models.context import Blueprint, Positions
 from mpcore.models.dropout import Dropout
 from mpcore.models.norm import Norm
@@ -94,21 +95,24 @@ class GPT(nn.Module):
         chunk: int = 0,
         hidden: Tensor | None = None,
         gradient_scale: Callable[[], Tensor] | None = None,
+        cache: KVCache | None = None,
     ) -> Tensor:
         """The logits of [batch, sequence] `tokens`; or, given `labels`, the loss summed over those that are not -100.
 
         In a pipeline this runs one `chunk`: all stages but the first take `hidden`, and all but the last return it.
         Dropout needs `sample_ids`, a number for each row that no other row of the run has.
         `gradient_scale` gives the gradient that the loss will get in backward; `output_loss` says why.
+        With a `cache`, the tokens follow those that it holds, and only the last one's logits are returned.
         """
         batch, length = tokens.shape
-        self.config.check_sequence_length(length)
+        start = cache.advance(length) if cache else 0
+        self.config.check_sequence_length(start + length)
         padded = self._padded(length)
-        positions = self._positions(length, sample_ids)
+        positions = self._positions(start, length, sample_ids, cache)
         if self.state.pp.rank == 0 and chunk == 0:
             x = self.embedding(F.pad(tokens, (0, padded - length)).flatten())
             if self.positions is not None:
-                x = x + self.positions(own_tokens(torch.arange(batch * padded, device=x.device), self.state) % padded)
+                x = x + self.positions(own_tokens(positions.indices.repeat(batch), self.state))
             x = self.embedding_dropout(x, positions)
         elif hidden is None:
             raise ValueError("a later pipeline stage needs the hidden state of the one before; use forward_backward")
@@ -123,6 +127,8 @@ class GPT(nn.Module):
 
         x, _ = self.final_norm.after_add(x, branch)
         output = self.embedding if self.config.tie_embeddings else self.output
+        if cache:
+            return output.logits(x.view(batch, length, -1)[:, -1])
         if labels is None:
             return output.logits(x).view(batch, padded, -1)[:, :length]
         labels = F.pad(labels, (0, padded - length), value=IGNORED).flatten()
@@ -147,12 +153,14 @@ class GPT(nn.Module):
         """Sequence parallelism needs equal shares. Attention is causal, so tokens added at the end change nothing."""
         return length + -length % self._token_shares
 
-    def _positions(self, length: int, sample_ids: Tensor | None) -> Positions:
-        positions = torch.arange(self._padded(length), device=self.state.device)
-        angles = rotation(self.config, positions, length) if self.config.position_embedding == "rope" else None
+    def _positions(self, start: int, length: int, sample_ids: Tensor | None, cache: KVCache | None) -> Positions:
+        if cache and self.state.layout.model_ranks > 1:
+            raise ValueError("a KV cache needs the whole model on one rank")
+        positions = torch.arange(start, start + self._padded(length), device=self.state.device)
+        angles = rotation(self.config, positions, start + length) if self.config.position_embedding == "rope" else None
         token_ids = None
         if self.training and self.config.dropout:
             if sample_ids is None:
                 raise ValueError("training with dropout needs sample_ids, which key the masks")
             token_ids = own_tokens(((sample_ids[:, None] << 24) + positions).flatten(), self.state)
-        return Positions(len(positions), angles, token_ids)
+        return Positions(positions, angles, token_ids, cache)

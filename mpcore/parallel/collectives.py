@@ -35,9 +35,9 @@ class Pending(Generic[Result]):
         return self._result
 
 
-def all_reduce(x: Tensor, axis: Axis) -> Pending[Tensor]:
-    """Sums in place."""
-    return Pending(x, [dist.all_reduce(x, group=axis.group, async_op=True)] if axis.size > 1 else [])
+def all_reduce(x: Tensor, axis: Axis, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Pending[Tensor]:
+    """In place."""
+    return Pending(x, [dist.all_reduce(x, op, group=axis.group, async_op=True)] if axis.size > 1 else [])
 
 
 def broadcast(x: Tensor, axis: Axis) -> Pending[Tensor]:
