@@ -19,3 +19,7 @@ class CheckpointError(MpcoreError):
 
 class DivergedError(MpcoreError):
     """Too many steps in a row had a non-finite gradient."""
+
+
+class JobError(MpcoreError):
+    """A rank died or stalled, or the job cannot run on this machine."""

@@ -107,6 +107,6 @@ def _parse_override(override: str) -> Settings:
         raise ConfigError(f"{override!r} is not an override; write key=value, as in parallel.tp=2")
     # Anything else is taken as typed, so a path may hold `#` or `: `.
     value = _parse_yaml(text, override) if text in _NULLS or text[0] in "[{'\"" else text
-    for name in reversed(names):
+    for name in reversed(names[1:]):
         value = _Dotted({name: value})
-    return value
+    return {names[0]: value}

@@ -71,6 +71,7 @@ class TrainConfig(Section):
     resume_from: Text | None = None
     max_skipped_steps: Count = 10
     timeout_s: Positive = 600.0
+    time_limit_s: Positive | None = None
 
 
 class OptimizerConfig(Section):

@@ -5,6 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The int32 ids of each text. No special token is added, and none is recognised in the text."""
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """With the beginning-of-text token, where the tokenizer adds one."""
+        return self.encode([text])[0].tolist()
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
@@ -119,6 +124,11 @@ class HuggingFaceTokenizer(Tokenizer):
         except Exception as error:
             raise DataError(f"Tokenizer {self.name} cannot encode a text: {error}") from error
         return [np.fromiter(encoding.ids, np.int32, len(encoding)) for encoding in encodings]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        framed = self._backend.encode(text)
+        leading = takewhile(lambda token: token[1], zip(framed.ids, framed.special_tokens_mask, strict=True))
+        return [token for token, _ in leading] + super().encode_prompt(text)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(token) for token in ids])

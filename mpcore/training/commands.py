@@ -1,0 +1,56 @@
+"""What `mpcore train` and `mpcore evaluate` do: check everything that needs no ranks, then start them."""
+
+import math
+
+from mpcore import dist_checkpointing as dc
+from mpcore.config import Config
+from mpcore.errors import ConfigError
+from mpcore.interop import open_model
+from mpcore.training.assembly import build_model
+from mpcore.training.evaluation import validate
+from mpcore.training.inputs import Inputs
+from mpcore.training.launch import RankFunction, find_job, launch
+from mpcore.training.memory import check_fits
+from mpcore.training.trainer import Trainer
+from mpcore.training.watchdog import Heartbeat
+
+
+def train(config: Config, nproc: int | None) -> int:
+    return _check_and_launch(_train_rank, config, nproc, training=True)
+
+
+def evaluate(config: Config, nproc: int | None) -> int:
+    if not config.data.valid:
+        raise ConfigError("there is nothing to evaluate on; set data.valid")
+    if latest := dc.find_latest(config.checkpoint_dir):
+        open_model(latest)  # damage must not pass unnoticed, leaving init_from to be evaluated
+    elif not (config.train.resume_from or config.train.init_from):
+        raise ConfigError(f"there are no weights to evaluate: {config.checkpoint_dir} has no checkpoint, "
+                          "and train.init_from is not set")  # fmt: skip
+    return _check_and_launch(_evaluate_rank, config, nproc, training=False)
+
+
+def _check_and_launch(function: RankFunction, config: Config, nproc: int | None, training: bool) -> int:
+    job = find_job(config, nproc)
+    check_fits(config, job.world_size, job.local_ranks, job.device, training)
+    if not job.joined and job.world_size > 1:
+        Inputs.open(config)
+    return launch(function, config, job)
+
+
+def _train_rank(config: Config, heartbeat: Heartbeat) -> None:
+    Trainer(config, heartbeat).train()
+
+
+def _evaluate_rank(config: Config, heartbeat: Heartbeat) -> None:
+    inputs = Inputs.open(config)
+    assert inputs.origin is not None
+    model = build_model(config, False, heartbeat.collective_timeout_s)
+    model.register_forward_hook(heartbeat.beat)
+    dc.load(model.sharded_state_dict(), inputs.origin.source)
+    with heartbeat.watched():
+        loss, by_source = validate(model, inputs.valid, config.train)
+    if model.state.world.rank == 0:
+        print(*inputs.origin.notes, f"Weights: {inputs.origin.name}", sep="\n")
+        for name, value in (by_source | ({"all": loss} if len(by_source) > 1 else {})).items():
+            print(f"{name}: loss {value:.6f}, perplexity {math.exp(min(value, 700)):.4f}")

@@ -1,0 +1,62 @@
+"""What a person sees: a live line on a terminal, and plain lines in a log."""
+
+import logging
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+class Display(logging.Handler):
+    """Also shows what the toolkit logs. Users' text is never read as markup."""
+
+    def __init__(self, quiet: bool) -> None:
+        super().__init__()
+        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._live = Live(console=self._console, transient=True, auto_refresh=False)
+        self._step_times: deque[float] = deque(maxlen=50)
+        self._last_line = -math.inf
+        self._logger = logging.getLogger("mpcore")
+        self._logger.setLevel(self._logger.level or logging.INFO)
+        self._logger.addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+
+    def summary(self, rows: Mapping[str, list[str]]) -> None:
+        for title, lines in rows.items():
+            for index, line in enumerate(lines):
+                self._console.print(Text.assemble((f"{'' if index else title:<12}", "bold"), line))
+
+    def step(self, metrics: Mapping[str, Any], total: int, last: bool) -> None:
+        step = metrics["step"]
+        self._step_times.append(metrics["step_time_s"])
+        left = timedelta(seconds=round(statistics.median(self._step_times) * (total - step)))
+        line = (
+            f"step {step:>{len(str(total))}}/{total}  loss {metrics['loss']:.4f}  "
+            f"{metrics['tokens_per_s']:,.0f} tokens/s  MFU {metrics['mfu']:.0%}  {left} left"
+        )
+        if last or "valid_loss" in metrics or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self._console.print(line + (f"  valid {metrics['valid_loss']:.4f}" if "valid_loss" in metrics else ""))
+        if self._console.is_terminal and not self._console.quiet:
+            row = Table.grid(padding=(0, 2))
+            row.add_row(ProgressBar(total, step, width=16), Text(line))
+            self._live.start()
+            self._live.update(row, refresh=True)
+
+    def close(self) -> None:
+        self._live.stop()
+        self._logger.removeHandler(self)
+        super().close()

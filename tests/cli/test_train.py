@@ -1,0 +1,120 @@
+"""The commands as users run them, each in a process of its own."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from mpcore import dist_checkpointing as dc
+from tests.training.runs import CONFIG, SMALL, metrics
+
+ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+TRAIN = [str(CONFIG.parents[1] / "train_gpt.py"), "--config", str(CONFIG), *SMALL]
+ENDLESS = ["train.steps=1000000", "checkpoint.every=1000000", "train.eval_every=0"]
+
+
+def python(*arguments, env=ON_CPU):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, check=False)
+
+
+@pytest.fixture
+def running(tmp_path):
+    """Starts an endless run, and returns its launcher and its ranks once steps are under way."""
+    started = []
+
+    def start(*arguments):
+        command = [sys.executable, *TRAIN, f"output_dir={tmp_path}", *ENDLESS, *arguments]
+        launcher = psutil.Popen(command, env=ON_CPU, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        started.append(launcher)
+        log, deadline = tmp_path / "metrics.jsonl", time.monotonic() + 300
+        while not (log.exists() and log.stat().st_size):
+            assert launcher.poll() is None and time.monotonic() < deadline, launcher.communicate()
+            time.sleep(0.05)
+        ranks = [child for child in launcher.children() if "spawn_main" in " ".join(child.cmdline())]
+        started.extend(ranks)
+        return launcher, sorted(ranks, key=lambda rank: rank.pid)
+
+    yield start
+    left = [p for p in psutil.wait_procs(started, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    for process in left:
+        process.kill()
+    assert not left
+
+
+def test_train_resume_under_torchrun_evaluate_and_generate(tmp_path):
+    output = f"output_dir={tmp_path}/[red]my run"
+    first = python(*TRAIN, output, "parallel.tp=2", "train.steps=3")
+    assert (first.returncode, first.stderr) == (0, "")
+    assert all(text in first.stdout for text in ("TP 2 x PP 1 x DP 1", "the demo", "epochs", "[red]my run", "MFU"))
+
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    second = python(*torchrun, *TRAIN, output)
+    assert second.returncode == 0, second.stderr
+    assert second.stdout.count("Resuming after step 3") == 1 and "DP 2" in second.stdout
+    lines = metrics(tmp_path / "[red]my run")
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+
+    evaluation = python("-m", "mpcore", "evaluate", *TRAIN[1:], output)
+    assert float(re.search(r"loss ([\d.]+)", evaluation.stdout)[1]) == pytest.approx(lines[-1]["valid_loss"], rel=1e-5)
+    text = python("-m", "mpcore", "generate", tmp_path / "[red]my run", "--prompt", "def ", "--temperature", 0)
+    assert text.returncode == 0 and text.stdout.startswith("def ") and len(text.stdout) > 5, text.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["parallel.tp=3"], "Sizes that work: 1, 2, 4"),
+        (["parallel.pp=2", "--nproc", 3], "needs a multiple of 2 ranks"),
+        (["--nproc", 2, "data.train=/no/such/corpus"], "/no/such/corpus"),
+        (["--nproc", 2, "model.hidden_size=1e6", "model.ffn_hidden_size=1e6"], "GiB of memory"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_any_rank_starts(tmp_path, arguments, message):
+    result = python(*TRAIN, f"output_dir={tmp_path}/run", *arguments)
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1), result.stderr
+    assert message in result.stderr and not (tmp_path / "run").exists()
+
+
+def test_help_and_config_errors_do_not_import_torch():
+    for arguments in (["-m", "mpcore", "--help"], [*TRAIN, "train.stpes=1"]):
+        assert not re.search(r"\| +torch\b", python("-X", "importtime", *arguments).stderr)
+
+
+def test_an_error_on_one_rank_is_reported_once(tmp_path):
+    (tmp_path / "file").touch()
+    result = python(*TRAIN, f"output_dir={tmp_path}/file/run", "--nproc", 2)
+    assert result.returncode == 1
+    assert result.stderr.count("Error") == 1 and "Not a directory" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("number", "target"), [(signal.SIGTERM, None), (signal.SIGINT, None), (signal.SIGUSR1, 1), (signal.SIGTERM, 0)]
+)
+def test_a_signal_saves_and_stops(running, tmp_path, number, target):
+    launcher, ranks = running("--nproc", "2")
+    (launcher if target is None else ranks[target]).send_signal(number)
+    _, errors = launcher.communicate(timeout=120)
+    assert (launcher.returncode, errors) == (0, "")
+    assert dc.find_latest(tmp_path).endswith(f"step_{metrics(tmp_path)[-1]['step']:08d}")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_dead_or_stalled_rank_ends_the_job_and_is_named(running, number):
+    launcher, ranks = running("--nproc", "3", "train.timeout_s=8")
+    ranks[1].send_signal(number)
+    _, errors = launcher.communicate(timeout=120)
+    assert launcher.returncode == 1 and "Traceback" not in errors
+    assert "rank 1: dead or frozen" in errors and "waiting in a collective" in errors, errors
+
+
+def test_ranks_do_not_outlive_a_killed_launcher(running):
+    launcher, ranks = running("--nproc", "2")
+    launcher.kill()
+    launcher.communicate(timeout=120)  # returns once every rank has closed its output
+    assert len(ranks) == 2
