@@ -93,7 +93,7 @@ class DcpCheckpoint(StoredSource):
                 self._chunks[key] = [_Chunk(box, blobs[key, corner(box)]) for box in boxes]
 
     @cached_property
-    def values(self) -> dict[str, Any]:  # type: ignore[override]
+    def values(self) -> dict[str, Any]:
         """Objects of other than built-in types are inert records."""
         tree: dict[Any, Any] = {}
         for key, blob in self._objects.items():

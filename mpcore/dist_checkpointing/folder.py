@@ -6,6 +6,7 @@ removed without touching anything else.
 
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal
 
 from mpcore.dist_checkpointing.errors import DamagedCheckpointError
@@ -51,10 +52,8 @@ def begin(store: Store, names: Sequence[str], overwrite: bool) -> tuple[str, str
 def check_shared(store: Store, name: str, token: str) -> None:
     """Refuse a folder in which this rank does not see the file, starting with `token`, that rank 0 wrote."""
     seen = bytearray(len(token))
-    try:
+    with suppress(DamagedCheckpointError):
         store.read_into(name, 0, memoryview(seen))
-    except DamagedCheckpointError:
-        seen.clear()
     if seen != token.encode():
         raise CheckpointError(
             f"{store} is not the folder that rank 0 sees; checkpoints need storage that all ranks share"
@@ -75,7 +74,7 @@ def remove(store: Store) -> None:
     if status(store) == "complete":
         _write_journal(store, list(read_manifest(store).sizes))
         store.delete([MANIFEST])
-        store.sync_folder("")
+        store.sync("")
     if store.size(JOURNAL) is not None:
         names = store.read(JOURNAL, SIZE_LIMIT).decode(errors="replace").split("\n")[1:-1]
         store.delete([METADATA] if METADATA in names else [])  # stock DCP's mark of a complete checkpoint
@@ -94,7 +93,7 @@ def set_aside(store: Store) -> Store:
 def _write_journal(store: Store, names: Sequence[str]) -> str:
     token = uuid.uuid4().hex
     store.write(JOURNAL, ["\n".join([token, *names, ""]).encode()])
-    store.sync_folder("")
+    store.sync("")
     return token
 
 

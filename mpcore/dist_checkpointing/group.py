@@ -1,6 +1,7 @@
 """Ranks and threads working together, so that a failure anywhere is raised everywhere."""
 
 import pickle
+import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -19,6 +20,13 @@ T = TypeVar("T")
 THREADS = 8
 TIMEOUT = timedelta(minutes=30)
 _HEARTBEAT_S = 1.0
+_HEAD = struct.Struct("<QQ112s")  # the sender's longest message, this one's length, and its start: mostly, all of it
+_Failure = tuple[bool, str] | None  # whether it is damage, and the message
+
+
+def compute_threads() -> int:
+    """For work that waits for no device."""
+    return min(THREADS, torch.get_num_threads())
 
 
 class Group:
@@ -39,7 +47,8 @@ class Group:
         if self._gloo is not None:
             with suppress(ValueError, AssertionError):  # the program has destroyed all groups already
                 dist.destroy_process_group(self._gloo)
-            self._gloo = None
+            last_reference, self._gloo = [self._gloo], None
+            threading.Thread(target=last_reference.clear, daemon=False).start()  # gloo takes 10 to 20 ms to stop
 
     def all_to_all(self, out: np.ndarray, sent: np.ndarray, out_sizes: list[int], sent_sizes: list[int]) -> None:
         try:
@@ -53,15 +62,20 @@ class Group:
         self._agree(error)
         return result
 
-    def any(self, flag: bool) -> bool:
-        return self._agree(None, flag)
+    def any(self, test: Callable[[], bool]) -> bool:
+        """Whether `test` holds on any rank."""
+        result, error = _attempt(test)
+        return self._agree(error, result)
 
     def scatter(self, offer: Any, decide: Callable[[list[Any]], Sequence[T]]) -> T:
         """Rank 0 gets every rank's offer, and decides on one answer for each."""
         offers = self._exchange({0: offer})
-        answers, error = _attempt(lambda: dict(enumerate(decide(offers))) if self.rank == 0 else {})
-        self._agree(error, name_rank=False)
-        return self._exchange(answers)[0]
+        answers, error = _attempt(lambda: decide(offers) if self.rank == 0 else ())
+        failure = _describe(error)
+        messages = [(None, failure)] * self.size if error else [(answer, None) for answer in answers]
+        ((answer, failure),) = self._exchange(dict(enumerate(messages)))
+        _raise_first([failure], error)
+        return answer
 
     def decide(self, offer: Any, decide: Callable[[list[Any]], T]) -> T:
         """As `scatter`, with one answer for all."""
@@ -72,7 +86,8 @@ class Group:
 
     def run(self, action: Callable[[T], object], items: Iterable[T], threads: int = THREADS) -> None:
         """Call `action` on this rank's items, on threads. Within a second of a failure, all ranks drop the rest."""
-        pending, errors = list(items)[::-1], []
+        pending = list(items)[::-1]
+        errors: list[BaseException] = []
         inference = torch.is_inference_mode_enabled()
 
         def work() -> None:
@@ -82,7 +97,9 @@ class Group:
                         item = pending.pop()
                     except IndexError:
                         return
-                    if error := _attempt(action, item)[1]:
+                    try:
+                        action(item)
+                    except BaseException as error:  # even SystemExit, which would otherwise pass for success
                         errors.append(error)
 
         # Not an executor, which refuses work once the main thread has ended.
@@ -102,40 +119,50 @@ class Group:
         if self.size == 1:
             return list(messages.values())
         encoded = [pickle.dumps(messages[rank], -1) if rank in messages else b"" for rank in range(self.size)]
-        sent_sizes, sizes = np.array([len(message) for message in encoded]), np.empty(self.size, np.int64)
-        self.all_to_all(sizes, sent_sizes, [], [])
-        received = np.empty(sizes.sum(), np.uint8)
-        sent = np.frombuffer(bytearray().join(encoded), np.uint8)
-        self.all_to_all(received, sent, sizes.tolist(), sent_sizes.tolist())
-        ends = accumulate(sizes.tolist())
-        return [pickle.loads(received[end - size : end].data) for size, end in zip(sizes, ends, strict=True) if size]
+        longest = max(map(len, encoded))
+        heads = bytearray().join(_HEAD.pack(longest, len(message), message) for message in encoded)
+        seen = np.empty(len(heads), np.uint8)
+        self.all_to_all(seen, np.frombuffer(heads, np.uint8), [], [])
+        longests, sizes, contents = zip(*_HEAD.iter_unpack(seen.data), strict=True)
+        if max(longests) > len(contents[0]):
+            received, sent = np.empty(sum(sizes), np.uint8), np.frombuffer(bytearray().join(encoded), np.uint8)
+            self.all_to_all(received, sent, list(sizes), list(map(len, encoded)))
+            contents = tuple(
+                received[end - size : end].data for size, end in zip(sizes, accumulate(sizes), strict=True)
+            )
+        return [pickle.loads(content) for size, content in zip(sizes, contents, strict=True) if size]
 
-    def _agree(self, error: Exception | None, flag: bool = False, name_rank: bool = True) -> bool:
+    def _agree(self, error: BaseException | None, flag: bool = False) -> bool:
         """Raise on all ranks if any has an error; otherwise return whether any has set the flag."""
-        states = np.full(self.size, 2 if error else int(flag), np.uint8)
-        if self.size > 1:
-            self.all_to_all(states, states.copy(), [], [])
-        if states.max() < 2:
-            return bool(states.max())
-        report = {}
-        if error:
-            message = str(error) if isinstance(error, MpcoreError) else f"{type(error).__name__}: {error}"
-            if self.size > 1 and name_rank and not message.startswith("rank "):
-                message = f"rank {self.rank}: {message}"
-            report = dict.fromkeys(range(self.size), (isinstance(error, DamagedCheckpointError), message))
-        # It is damage only where no rank met anything else.
-        damaged, message = min(self._exchange(report), key=lambda failure: failure[0])
-        raise (DamagedCheckpointError if damaged else CheckpointError)(message) from error
+        failure = _describe(error, self.rank if self.size > 1 else None)
+        flags, failures = zip(*self._exchange(dict.fromkeys(range(self.size), (flag, failure))), strict=True)
+        _raise_first(failures, error)
+        return any(flags)
 
 
-def _attempt(action: Callable[..., Any], *args: Any) -> tuple[Any, Exception | None]:
+def _describe(error: BaseException | None, rank: int | None = None) -> _Failure:
+    if error is None:
+        return None
+    message = str(error) if isinstance(error, MpcoreError) else f"{type(error).__name__}: {error}"
+    if rank is not None and not message.startswith("rank "):
+        message = f"rank {rank}: {message}"
+    return isinstance(error, DamagedCheckpointError), message
+
+
+def _raise_first(failures: Iterable[_Failure], cause: BaseException | None) -> None:
+    # It is damage only where no rank met anything else.
+    if first := min(filter(None, failures), key=lambda failure: failure[0], default=None):
+        raise (DamagedCheckpointError if first[0] else CheckpointError)(first[1]) from cause
+
+
+def _attempt(action: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     try:
-        return action(*args), None
+        return action(), None
     except Exception as error:
         return None, error
 
 
-def _poll(workers: list[threading.Thread], errors: list[Exception]) -> tuple[Exception | None, bool]:
+def _poll(workers: list[threading.Thread], errors: list[BaseException]) -> tuple[BaseException | None, bool]:
     """Wait for the workers, up to a heartbeat. Returns the first error, and whether any still works."""
     busy = False
     for worker in workers:

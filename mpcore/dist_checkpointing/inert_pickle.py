@@ -17,6 +17,9 @@ class Record:
         vars(record).update(args=args, items={}, appended=[])
         return record
 
+    def __call__(self, *args: Any) -> "Record":
+        return type(self)(self, *args)
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 

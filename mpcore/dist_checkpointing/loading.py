@@ -137,7 +137,7 @@ def _fill(group: Group, source: Source, shards: list[ShardedTensor]) -> None:
 
     # Masters go last and apart, since one may write into the memory of its own copy.
     for master in (False, True):
-        group.run(read, pieces(master))
+        group.run(read, pieces(master), source.threads)
     synchronize(shards)
     torch.autograd.graph.increment_version([shard.data for shard in shards if isinstance(shard.data, Tensor)])
 

@@ -75,7 +75,7 @@ def as_tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:
 
 
 def window(array: np.ndarray, box: Box, origin: Shape) -> np.ndarray:
-    return array[(*slices(box, origin), ...)]  # the ellipsis keeps a 0-d array a view
+    return array[slices(box, origin)] if box else array
 
 
 def copy_out(shard: ShardedTensor, box: Box, out: np.ndarray, non_blocking: bool = False) -> None:

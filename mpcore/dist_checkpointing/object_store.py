@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-
 from mpcore.dist_checkpointing.stores import Reader, Store
 from mpcore.errors import CheckpointError
 
@@ -64,7 +62,7 @@ class ObjectStore(Store):
         return [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
 
     @_as_os_errors()
-    def _write(self, name: str, parts: Sequence[Any], aligned: np.ndarray | None) -> None:
+    def _write(self, name: str, parts: Sequence[Any]) -> None:
         self._client.put(self._prefix + name, b"".join(parts), use_multipart=False)
 
     @_as_os_errors()

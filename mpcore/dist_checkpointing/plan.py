@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from mpcore.dist_checkpointing.boxes import Box, Shape, cut, grid, slab_shape, tiling_flaw, volume
+from mpcore.dist_checkpointing.boxes import Box, Shape, box_at, cut, grid, slab_shape, tiling_flaw, volume
 from mpcore.dist_checkpointing.memory import MIB
 from mpcore.dist_checkpointing.storage import FRAME_LIMIT, Layout, Storage
+from mpcore.dist_checkpointing.tensors import ShardedTensor
 from mpcore.errors import CheckpointError
 
 CHUNK_BYTES = 8 * MIB  # also the limit of a file of several small chunks
@@ -24,6 +25,11 @@ class ShardInfo(NamedTuple):
     box: Box
     replica_id: int
     master: bool
+
+    @classmethod
+    def of(cls, shard: ShardedTensor) -> "ShardInfo":
+        box = box_at(shard.global_offset, shard.data.shape)
+        return cls(shard.key, shard.data.dtype, shard.global_shape, box, shard.replica_id, shard.master)
 
 
 class Chunk(NamedTuple):

@@ -34,7 +34,7 @@ class Checkpoint(StoredSource):
         self.path, self.format, self.values = store.root, self.manifest.storage, self.manifest.values
         self.tensors = {key: TensorInfo(t.shape, DTYPES[t.dtype]) for key, t in self.manifest.tensors.items()}
         self.files = _Attachments(store, self.manifest)
-        self._store, self._storage = store, STORAGES[self.format]
+        self._store, self._storage, self.threads = store, STORAGES[self.format], store.threads
         self._buffers = BufferPool(CHUNK_BYTES)
 
     def pieces(self, key: str, box: Box) -> Iterable[Box]:
@@ -45,9 +45,11 @@ class Checkpoint(StoredSource):
             self._read_piece(key, position, piece, out if piece == box else window(out, piece, corner(box)))
 
     def verify(self) -> list[str]:
-        jobs = [partial(_read_file, self._store, self.manifest, name) for name in self.manifest.checksums]
+        jobs: list[partial] = [
+            partial(_read_file, self._store, self.manifest, name) for name in self.manifest.checksums
+        ]
         jobs += [
-            partial(self._read_piece, key, position, piece, None)  # type: ignore[misc]
+            partial(self._read_piece, key, position, piece, None)
             for key, tensor in self.manifest.tensors.items()
             for position, piece in cut(whole(tensor.shape), tensor.chunk_shape)
         ]

@@ -10,7 +10,6 @@ from operator import itemgetter
 from typing import Any, Self
 
 from mpcore.dist_checkpointing import folder
-from mpcore.dist_checkpointing.boxes import box_at
 from mpcore.dist_checkpointing.group import Group
 from mpcore.dist_checkpointing.manifest import ATTACHMENTS, STORAGES, Manifest, StoredChunk, StoredTensor
 from mpcore.dist_checkpointing.memory import synchronize
@@ -19,6 +18,7 @@ from mpcore.dist_checkpointing.snapshot import Snapshot, shortfall
 from mpcore.dist_checkpointing.state import Globs, merge_values, shards_of, values_of
 from mpcore.dist_checkpointing.storage import dtype_name
 from mpcore.dist_checkpointing.stores import Location, Store, folders_of, is_inside, open_store
+from mpcore.dist_checkpointing.tensors import ShardedTensor
 from mpcore.dist_checkpointing.writer import Part, Writer, Written
 from mpcore.errors import CheckpointError
 
@@ -127,26 +127,26 @@ class Saver:
     def _prepare(self, state: Any, path: Location, files: Files | None, ignore: Globs, overwrite: bool) -> _Job:
         self.wait()
 
-        def gather() -> Any:
+        shards: list[ShardedTensor] = []
+        described: list[ShardInfo] = []
+        values: dict[str, Any] = {}
+
+        def shards_changed() -> bool:
             for name, content in (files or {}).items():
                 if not is_inside(name) or not isinstance(content, bytes):
                     raise CheckpointError(f"attached file {name!r} needs a relative name and bytes as its content")
-            shards = shards_of(state, self.group.rank, ignore)
+            shards.extend(shards_of(state, self.group.rank, ignore))
+            described.extend(map(ShardInfo.of, shards))
+            values.update(values_of(state, ignore))
             synchronize(shards)
-            return open_store(path), shards, values_of(state, ignore)
+            return described != self._shards
 
         def plan(shards_by_rank: list[list[ShardInfo]]) -> list[RankPlan]:
             self._plan = make_plan(shards_by_rank, self._storage)
             return self._plan.ranks
 
-        store, shards, values = self.group.each(gather)
-        described = [
-            ShardInfo(
-                s.key, s.data.dtype, s.global_shape, box_at(s.global_offset, s.data.shape), s.replica_id, s.master
-            )
-            for s in shards
-        ]
-        if self.group.any(described != self._shards):
+        store = open_store(path)
+        if self.group.any(shards_changed):
             self._shards = self._snapshot = None
             self._rank_plan, self._shards = self.group.scatter(described, plan), described
         parts = [(shards[index], box) for index, box in self._rank_plan.parts]
@@ -173,7 +173,7 @@ class Saver:
             group.decide((written, job.values), lambda offers: self._commit(job, staged, offers))
         except CheckpointError:
             with suppress(CheckpointError):
-                group.any(False)  # every rank has stopped writing
+                # Rank 0 hears from every rank first, so none is still writing.
                 group.on_first(lambda: folder.remove(staged) if folder.status(staged) == "unfinished" else None)
             raise
 
@@ -203,7 +203,7 @@ class Saver:
             staged.write(name, [content])
             manifest.add_file(name, content)
         for name in folders_of(files):
-            staged.sync_folder(name)
+            staged.sync(name)
         folder.commit(staged, job.store, manifest.encode())
 
 

@@ -159,8 +159,7 @@ class CheckpointSeries:
         if steps is None:
             count = max((self._keep or 0) + 1 - sum(not self._is_milestone(step) for step in present), 1)
         else:  # the most are held just before the last save's retention
-            *earlier, last = sorted(steps) or [None]
-            count = 0 if last is None else max(len(self._kept([*present, *earlier])) + 1 - len(present), 1)
+            count = max(len(self._kept([*present, *sorted(steps)[:-1]])) + 1 - len(present), 1) if steps else 0
         free = self._root.free_bytes()
         if free is not None and count * size > free:
             raise CheckpointError(

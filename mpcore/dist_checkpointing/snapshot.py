@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from mpcore.dist_checkpointing.boxes import corner, extent, volume
-from mpcore.dist_checkpointing.group import THREADS, Group
+from mpcore.dist_checkpointing.group import Group, compute_threads
 from mpcore.dist_checkpointing.memory import allocate, as_tensor, copy_out, shaped, synchronize
 from mpcore.dist_checkpointing.tensors import ShardedTensor
 from mpcore.dist_checkpointing.writer import Part
@@ -46,7 +46,7 @@ class Snapshot:
         def copy(index: int) -> None:
             copy_out(*parts[index], self._arrays[index], non_blocking=True)
 
-        group.run(copy, range(len(parts)), threads=1 if self._on_gpu else min(THREADS, torch.get_num_threads()))
+        group.run(copy, range(len(parts)), threads=1 if self._on_gpu else compute_threads())
         synchronize(shard for shard, _ in parts)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mpcore.dist_checkpointing.boxes import Box, box_at, corner, extent, slabs, volume
+from mpcore.dist_checkpointing.group import THREADS
 from mpcore.dist_checkpointing.memory import BufferPool, as_tensor, copy_in, in_host_memory, raw_array, shaped
 from mpcore.dist_checkpointing.plan import CHUNK_BYTES
 from mpcore.dist_checkpointing.tensors import ShardedTensor
@@ -27,6 +28,7 @@ class Source(ABC):
     tensors: Mapping[str, TensorInfo]
     values: Any = MappingProxyType({})  # the saved tree, without its tensors
     files: Mapping[str, bytes] = MappingProxyType({})
+    threads: int = THREADS  # how many reads a load runs at once
 
     @abstractmethod
     def read(self, key: str, offset: Sequence[int], out: Tensor) -> None:

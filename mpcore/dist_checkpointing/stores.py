@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpcore.dist_checkpointing.errors import DamagedCheckpointError
+from mpcore.dist_checkpointing.group import THREADS, compute_threads
 from mpcore.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ class Store(ABC):
     """Public methods retry I/O errors and then raise CheckpointError. A file that a read cannot find is damage."""
 
     root: str
-    direct = False  # whether `write` is faster when given one page-aligned buffer
+    threads = THREADS
+    direct = False  # whether `write_bulk` is faster when given one page-aligned buffer
 
     def __str__(self) -> str:
         return self.root
@@ -100,16 +102,24 @@ class Store(ABC):
         """The files and folders directly inside."""
         return self._retry("list", "", self._entries)
 
-    def write(self, name: str, parts: Sequence[Any], aligned: np.ndarray | None = None) -> None:
-        """Write buffers as one file. `aligned` is the same bytes at the start of a larger page-aligned buffer."""
-        self._retry("write", name, lambda: self._write(name, parts, aligned))
+    def write(self, name: str, parts: Sequence[Any]) -> None:
+        """Write buffers as one file, durably."""
+        self._retry("write", name, lambda: self._write(name, parts))
+
+    def write_bulk(self, name: str, parts: Sequence[Any], aligned: np.ndarray | None = None) -> bool:
+        """Write one of many files. Returns False where it is not durable until `sync(name)`.
+
+        `aligned` is the same bytes at the start of a larger page-aligned buffer.
+        """
+        self.write(name, parts)
+        return True
 
     def publish(self, name: str, content: bytes) -> None:
         """Write a file that appears whole or not at all, and durably."""
         self.write(name, [content])
 
-    def sync_folder(self, name: str) -> None:  # noqa: B027
-        """Make the names in a folder durable."""
+    def sync(self, name: str) -> None:  # noqa: B027
+        """Make a file, or the names in a folder, durable."""
 
     def free_bytes(self) -> int | None:
         return None
@@ -149,7 +159,7 @@ class Store(ABC):
     def _entries(self) -> list[str]: ...
 
     @abstractmethod
-    def _write(self, name: str, parts: Sequence[Any], aligned: np.ndarray | None) -> None: ...
+    def _write(self, name: str, parts: Sequence[Any]) -> None: ...
 
     @abstractmethod
     def _delete(self, names: list[str]) -> None: ...
@@ -176,21 +186,42 @@ class LocalStore(Store):
     @cached_property
     def direct(self) -> bool:  # type: ignore[override]
         """Local disks take direct writes: faster than the page cache, and they evict no training data from it."""
+        return self._file_system in ("ext4", "xfs")
+
+    @cached_property
+    def threads(self) -> int:  # type: ignore[override]
+        """In memory there is no latency to hide, and more threads than cores only share the caches."""
+        return compute_threads() if self._file_system == "tmpfs" else THREADS
+
+    @cached_property
+    def _file_system(self) -> str | None:
         with suppress(OSError):
             device = self._nearest_folder().stat().st_dev
+            number = f"{os.major(device)}:{os.minor(device)}"
             for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
-                if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                    return line.partition(" - ")[2].split()[0] in ("ext4", "xfs")
-        return False
+                if line.split()[2] == number:
+                    return line.partition(" - ")[2].split()[0]
+        return None
+
+    def write_bulk(self, name: str, parts: Sequence[Any], aligned: np.ndarray | None = None) -> bool:
+        size = sum(map(len, parts))
+        if self.direct and size < _DIRECT_BYTES:  # syncing small files afterwards, all together, is 3 times as fast
+            self._retry("write", name, lambda: self._write(name, parts, sync=False))
+            return False
+        if self.direct and aligned is not None:
+            self._retry("write", name, lambda: self._write_direct(name, aligned, size))
+        else:
+            self.write(name, parts)
+        return True
 
     def publish(self, name: str, content: bytes) -> None:
         self.write(f"{name}.tmp", [content])
         self._retry("write", name, lambda: (self._path / f"{name}.tmp").replace(self._path / name))
-        self.sync_folder("")
-        self.sync_folder("..")
+        self.sync("")
+        self.sync("..")
 
-    def sync_folder(self, name: str) -> None:
-        def sync() -> None:
+    def sync(self, name: str) -> None:
+        def attempt() -> None:
             descriptor = os.open(self.locate(name), os.O_RDONLY)
             try:
                 os.fsync(descriptor)
@@ -200,7 +231,7 @@ class LocalStore(Store):
             finally:
                 os.close(descriptor)
 
-        self._retry("sync", name, sync)
+        self._retry("sync", name, attempt)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._nearest_folder()).free
@@ -228,32 +259,30 @@ class LocalStore(Store):
             return [path.name for path in self._path.iterdir()]
         return []
 
-    def _write(self, name: str, parts: Sequence[Any], aligned: np.ndarray | None) -> None:
-        views = [memoryview(part) for part in parts if len(part)]
-        size = sum(map(len, views))
-        if aligned is not None and size >= _DIRECT_BYTES and self.direct:
-            try:
-                return self._write_file(name, [aligned[: size + -size % PAGE].data], size, os.O_DIRECT)
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                self.direct = False
-        return self._write_file(name, views, size, 0)
+    def _write_direct(self, name: str, aligned: np.ndarray, size: int) -> None:
+        try:
+            self._write(name, [aligned[: size + -size % PAGE]], direct_size=size)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            self.direct = False
+            self._write(name, [aligned[:size]])
 
-    def _write_file(self, name: str, views: list[memoryview], size: int, flags: int) -> None:
-        path, flags = self.locate(name), flags | os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    def _write(self, name: str, parts: Sequence[Any], sync: bool = True, direct_size: int = 0) -> None:
+        path, flags = self.locate(name), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | (os.O_DIRECT if direct_size else 0)
         try:
             descriptor = os.open(path, flags, 0o666)
         except FileNotFoundError:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(path, flags, 0o666)
         try:
-            for view in views:
+            for view in map(memoryview, parts):
                 while len(view):
                     view = view[os.write(descriptor, view) :]
-            if sum(map(len, views)) > size:
-                os.ftruncate(descriptor, size)
-            os.fsync(descriptor)
+            if direct_size % PAGE:
+                os.ftruncate(descriptor, direct_size)
+            if sync:
+                os.fsync(descriptor)
         finally:
             os.close(descriptor)
 
@@ -267,7 +296,7 @@ class LocalStore(Store):
 
     def _move(self, target: "LocalStore", marker: str) -> None:
         self._path.rename(target.root)
-        target.sync_folder("..")
+        target.sync("..")
 
 
 def folders_of(names: Iterable[str]) -> set[str]:

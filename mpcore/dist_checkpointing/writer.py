@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpcore.dist_checkpointing.boxes import Box, Shape, cell_box, corner, extent
-from mpcore.dist_checkpointing.group import Group
+from mpcore.dist_checkpointing.group import Group, compute_threads
 from mpcore.dist_checkpointing.manifest import crc32c, pack_checksums, running_checksums
 from mpcore.dist_checkpointing.memory import BufferPool, as_bytes, copy_out, in_host_memory, raw_array, shaped, window
 from mpcore.dist_checkpointing.plan import CHUNK_BYTES, Chunk, RankPlan, Round
@@ -35,6 +35,7 @@ class Writer:
         self._group, self._store, self._storage, self._plan, self._parts = group, store, storage, plan, parts
         self._buffers = BufferPool(CHUNK_BYTES + PAGE)
         self._written = Written()
+        self._unsynced: list[str] = []
 
     def write(self) -> Written:
         """Collective. Returns once every rank's files are durable."""
@@ -46,9 +47,9 @@ class Writer:
             received = self._exchange(round_) if number else []
             jobs = [partial(self._write_chunks, name, chunks, received) for name, chunks in round_.files.items()]
             jobs += [partial(self._write_whole, *item) for item in metadata if number == 0]
-            self._group.run(lambda job: job(), jobs)
+            self._group.run(lambda job: job(), jobs, self._store.threads)
             del received, jobs  # before the next round's buffers exist
-        self._group.run(self._store.sync_folder, folders_of(self._written.sizes))
+        self._group.run(self._store.sync, [*self._unsynced, *folders_of(self._written.sizes)], self._store.threads)
         return self._written
 
     def _exchange(self, round_: Round) -> _Received:
@@ -60,13 +61,18 @@ class Writer:
             shard, box = self._parts[round_.sends[index][2]]
             copy_out(shard, box, shaped(outgoing[index], extent(box), shard.data.dtype))
 
-        self._group.run(pack, range(len(outgoing)), threads=1)
+        self._group.run(pack, range(len(outgoing)), compute_threads())
         self._group.all_to_all(received, sent, received_sizes, sent_sizes)
         return [(box, content) for (_, _, box), content in zip(round_.receives, incoming, strict=True)]
 
     def _write_whole(self, name: str, content: bytes) -> None:
-        self._store.write(name, [content])
-        self._written.sizes[name], self._written.checksums[name] = len(content), crc32c(content)
+        self._write(name, [content])
+        self._written.checksums[name] = crc32c(content)
+
+    def _write(self, name: str, parts: list[Any], aligned: np.ndarray | None = None) -> None:
+        if not self._store.write_bulk(name, parts, aligned):
+            self._unsynced.append(name)
+        self._written.sizes[name] = sum(map(len, parts))
 
     def _write_chunks(self, name: str, chunks: list[Chunk], received: _Received) -> None:
         with self._buffers.borrow() as buffer:
@@ -89,10 +95,9 @@ class Writer:
                 self._written.chunks.append((chunk.key, chunk.position, record))
                 start = last + len(trailer)
             if in_place is None:
-                self._store.write(name, [buffer[:start]], aligned=buffer)
+                self._write(name, [buffer[:start]], aligned=buffer)
             else:
-                self._store.write(name, [header, in_place, trailer])
-        self._written.sizes[name] = start
+                self._write(name, [header, in_place, trailer])
 
     def _contiguous(self, chunk: Chunk, shape: Shape) -> np.ndarray | None:
         """The chunk's bytes where they already lie in one run of host memory."""

@@ -1,0 +1,205 @@
+"""Failures during a save, asynchronous saves, and saving over what is there."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from mpcore import dist_checkpointing as dc
+from mpcore.dist_checkpointing import snapshot
+from mpcore.dist_checkpointing.stores import LocalStore
+from tests.dist_checkpointing.helpers import (
+    FORMATS,
+    failure_of,
+    names_in,
+    rank,
+    restore_step,
+    resume,
+    rows_of,
+    save_steps,
+    step_state,
+)
+from tests.ranks import RankPool
+
+
+@pytest.mark.parametrize(
+    ("victim", "method", "name", "survivor"),
+    [
+        (0, "_write", ".unfinished", 1),
+        (1, "_write", "w/c.1.0", 1),
+        (1, "sync", "w", 1),
+        (0, "_write", "manifest.json.tmp", 1),
+        (0, "sync", "..", 2),
+    ],
+)
+def test_a_rank_killed_in_each_phase(ranks, tmp_path, caplog, victim, method, name, survivor):
+    def die_while_saving():
+        save_steps(tmp_path, [1])
+        original = getattr(LocalStore, method)
+
+        def dying(self, file, *args, **kwargs):
+            original(self, file, *args, **kwargs)
+            if (rank(), file) == (victim, name):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        with mock.patch.object(LocalStore, method, dying):
+            try:
+                save_steps(tmp_path, [2], keep=1)
+            except dc.CheckpointError:
+                threading.Event().wait()  # for the launcher's kill
+
+    with pytest.raises((EOFError, ConnectionError)):
+        RankPool()(2, die_while_saving)
+    assert resume(tmp_path) == survivor
+    assert ("step_00000002, which is incomplete" in caplog.text) == (survivor == 1)
+    ranks(2, save_steps, tmp_path, [survivor + 1], keep=1)
+    assert (resume(tmp_path), names_in(tmp_path)) == (survivor + 1, [f"step_{survivor + 1:08d}"])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_intermediate_state_of_saving_and_retention_resumes(tmp_path, monkeypatch, format):
+    root, copies, lock = tmp_path / "run", [], threading.RLock()
+    save_steps(root, [1], format=format)
+
+    def copying(original):
+        def call(*args, **kwargs):
+            with lock:
+                copies.append(shutil.copytree(root, tmp_path / str(len(copies))))
+                return original(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalStore, "threads", 1)
+        for function in ("write", "replace", "unlink", "rmdir"):
+            patch.setattr(os, function, copying(getattr(os, function)))
+        save_steps(root, [2], keep=1, format=format)
+    steps = [resume(copy) for copy in copies]
+    assert [step for step, _ in itertools.groupby(steps)] == [1, 2]
+    for copy, step in zip(copies, steps, strict=True):
+        save_steps(copy, [step + 1], keep=1, format=format)
+        assert [path.name for path in copy.iterdir() if any(path.iterdir())] == [f"step_{step + 1:08d}"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("format", FORMATS)
+def test_everything_is_synced_before_the_manifest_appears(tmp_path, monkeypatch, format):
+    synced, fsync = set(), os.fsync
+
+    def recording(descriptor):
+        if not (tmp_path / "manifest.json").exists():
+            synced.add(Path(f"/proc/self/fd/{descriptor}").readlink())
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", recording)
+    dc.save({"a/small": torch.ones(2), "large": torch.ones(999, 999)}, tmp_path, format, files={"x/y": b"z"})
+    assert {tmp_path, *tmp_path.rglob("*")} - synced == {tmp_path / "manifest.json"}
+    assert tmp_path / "manifest.json.tmp" in synced
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_full_disk_on_one_rank(ranks, tmp_path, asynchronous):
+    def run():
+        full = mock.patch("os.write", side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+        save = (lambda *args: dc.async_save(*args).result()) if asynchronous else dc.save
+        with full if rank() == 1 else nullcontext():
+            return failure_of(save, step_state(1), tmp_path / "c")
+
+    for error in ranks(2, run):
+        assert str(error) == f"rank 1: cannot write {tmp_path}/c/w/c.1.0: No space left on device"
+    assert not list(tmp_path.iterdir())
+
+
+def test_ranks_on_different_disks_are_refused(ranks, tmp_path):
+    def run():
+        path = tmp_path / f"disk{rank()}"
+        with dc.CheckpointSeries(path) as series:
+            return failure_of(series.check_destination, step_state(0)), failure_of(dc.save, step_state(0), path)
+
+    for error in itertools.chain(*ranks(2, run)):
+        assert f"rank 1: {tmp_path}/disk1 is not the folder that rank 0 sees" in str(error)
+    assert not list(tmp_path.iterdir())
+
+
+def test_30_asynchronous_saves_keep_their_buffers_while_training_goes_on(ranks, tmp_path):
+    def run():
+        shard, process, used = rows_of("w", torch.zeros(2048, 1024)), psutil.Process(), []
+        with dc.CheckpointSeries(tmp_path, keep=None) as series:
+            with mock.patch.object(snapshot, "allocate", wraps=snapshot.allocate) as allocate:
+                for step in range(30):
+                    series.wait()
+                    used.append((process.memory_info().rss, process.num_fds()))
+                    series.save(step, {"w": shard, "step": step})
+                    shard.data += 1
+                    dist.all_reduce(torch.ones(1))
+            assert allocate.call_count == 1
+        return used
+
+    for used in ranks(2, run):
+        assert used[-1][0] - used[1][0] < 16 << 20  # a leak of the snapshots would be 112 MiB
+        assert used[-1][1] <= used[1][1]
+    for step in range(30):
+        assert (dc.load_plain_tensors(tmp_path / f"step_{step:08d}")["w"] == step).all()
+
+
+def test_the_last_save_finishes_before_exit(tmp_path):
+    program = "import sys, torch; from mpcore import dist_checkpointing as dc; "
+    program += "dc.async_save({'w': torch.ones(3000, 3000)}, sys.argv[1])"
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True, timeout=120)
+    assert dc.load_plain_tensors(tmp_path)["w"].all()
+
+
+def test_a_saver_plans_again_when_one_ranks_state_changes(ranks, tmp_path):
+    def run():
+        with dc.Saver() as saver:
+            saver.async_save(step_state(1), tmp_path / "a")
+            saver.async_save(step_state(2) | ({"new": torch.ones(3)} if rank() else {}), tmp_path / "b")
+
+    ranks(2, run)
+    assert (restore_step(tmp_path / "a"), restore_step(tmp_path / "b")) == (1, 2)
+    assert dc.load_plain_tensors(tmp_path / "b")["new"].all()
+
+
+@pytest.mark.parametrize(("limit", "streams"), [(400_000, True), (600_000, False)])
+def test_a_snapshot_counts_every_rank_on_the_host(ranks, tmp_path, limit, streams):
+    def run():  # each rank's snapshot is 262,144 bytes
+        with mock.patch("mpcore.dist_checkpointing.saving.logger") as logger, dc.Saver(snapshot_limit=limit) as saver:
+            saver.async_save(step_state(1), tmp_path)
+        return [call.args[0] for call in logger.warning.call_args_list]
+
+    assert any("synchronously" in message for message in ranks(2, run)[0]) == streams
+    assert restore_step(tmp_path) == 1
+
+
+def test_saving_over_a_checkpoint_must_be_asked_for(tmp_path):
+    path = tmp_path / "c"
+    dc.save(step_state(1) | {"old": torch.ones(1)}, path)
+    with pytest.raises(dc.CheckpointError, match="overwrite=True"):
+        dc.save(step_state(2), path)
+    with mock.patch.object(LocalStore, "write_bulk", side_effect=dc.CheckpointError("disk full")):
+        failure_of(dc.save, step_state(2), path, overwrite=True)
+    assert restore_step(path) == 1
+    dc.save(step_state(3), path, overwrite=True)
+    assert (restore_step(path), names_in(tmp_path), names_in(path)) == (3, ["c"], ["manifest.json", "w", "zarr.json"])
+
+
+def test_other_peoples_files_are_never_overwritten(tmp_path):
+    (tmp_path / "w").write_text("mine")
+    with pytest.raises(dc.CheckpointError, match="it holds w"):
+        dc.save(step_state(1), tmp_path)
+    dc.save({"v": torch.ones(1)}, tmp_path)
+    with pytest.raises(dc.CheckpointError, match="also holds w"):
+        dc.save({"v": torch.ones(1)}, tmp_path, overwrite=True)
+    assert (tmp_path / "w").read_text() == "mine"
