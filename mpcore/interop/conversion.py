@@ -28,6 +28,18 @@ _STORAGES, _EXPORTS = ("zarr", "torch"), ("hf", "megatron")
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
+@contextmanager
+def _serial_operators() -> Iterator[None]:
+    """Pieces are converted on several threads, each of which would otherwise start a whole team of torch's."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_serial_operators()
 def convert(
     source: str,
     destination: str,
@@ -116,14 +128,13 @@ def _save(
         values["dtype"] = dtype
     if UPDATES not in stream.tensors:
         values.pop("data", None)
-    boxes = _shard_boxes(stored.config, layout["tp"])
-    shards = [shard for key in stream.tensors for shard in lazy_shards(stream, key, boxes[key])]
+    shards = lazy_shards(stream, _shard_boxes(stored.config, layout["tp"]))
     save({**values, "shards": shards}, path, format, files=stored.files, alone=True)
 
 
 def _shard_boxes(config: ModelConfig, tp: int) -> dict[str, set[Box]]:
     """Only TP cuts columns. PP ranks take whole tensors and DP ranks runs of rows, which any chunk can give alone."""
-    boxes: dict[str, set[Box]] = defaultdict(set, {UPDATES: {()}})
+    boxes: dict[str, set[Box]] = defaultdict(set)
     for rank in range(tp):
         for key, shard in weight_shards(config, tp, rank).items():
             if volume(box := box_at(shard.global_offset, shard.data.shape)):
@@ -145,9 +156,9 @@ def _staged(destination: str, stored: StoredModel, size: int) -> Iterator[Path]:
             raise CheckpointError(f"{destination} needs {size / 2**30:.2f} GiB, and {free / 2**30:.2f} are free")
         staged.mkdir(parents=True)
         yield staged
-        store.sync_folder("")
+        store.sync("")
         staged.rename(target)
-        LocalStore(str(target.parent)).sync_folder("")
+        LocalStore(str(target.parent)).sync("")
     except OSError as error:
         raise CheckpointError(f"cannot write {destination}: {error.strerror}") from None
     finally:

@@ -14,7 +14,7 @@ from torch import Tensor
 from mpcore.config import ModelConfig
 from mpcore.data.tokenizer import MAIN_FILE
 from mpcore.dist_checkpointing import Source, TensorInfo, save
-from mpcore.dist_checkpointing.boxes import Shape, whole
+from mpcore.dist_checkpointing.boxes import Shape
 from mpcore.dist_checkpointing.stores import LocalStore
 from mpcore.errors import ConfigError
 from mpcore.interop.architecture import (
@@ -178,7 +178,7 @@ def export_megatron(model: StoredModel, stream: Stream, folder: Path, layout: Ma
     args |= {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
     padded = dict.fromkeys(_VOCABULARY, (args["padded_vocab_size"], config.hidden_size))
     theirs = Linked(stream, map(Link.reverse, _links(config, stacked=True)), padded=padded)
-    state: dict[str, Any] = {key: lazy_shards(theirs, key, [whole(info.shape)]) for key, info in theirs.tensors.items()}
+    state: dict[str, Any] = {"shards": lazy_shards(theirs, {})}
     for module in _LINEAR:  # Megatron asks for these objects, which hold FP8 scales where there are any
         for layer in range(config.num_layers):
             state[f"{_LAYERS}{_NAMES[module]}_extra_state/shard_{layer}_{config.num_layers}"] = [None]
@@ -191,5 +191,5 @@ def export_megatron(model: StoredModel, stream: Stream, folder: Path, layout: Ma
     store = LocalStore(str(folder))
     store.write(f"release/{COMMON}", [common.getvalue()])
     store.write(f"release/{METADATA}", [json.dumps(backends).encode()])
-    store.sync_folder("release")
+    store.sync("release")
     store.write(TRACKER, [b"release"])
