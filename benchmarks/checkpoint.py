@@ -135,6 +135,12 @@ def run_large(folder: Path, megabytes: int, runs: int) -> None:
             state[f"w{index}"] = DTensor.from_local(shard, mesh, [Shard(axis)])
     table = contenders() | {"floor": (partial(raw_io, write=True), partial(raw_io, write=False))}
     path = folder / "checkpoint"
+
+    def copy_into_kept_buffers() -> None:
+        for key, tensor in by_rows.items():
+            kept[key].copy_(local(tensor))
+
+    kept = {key: local(tensor).clone() for key, tensor in by_rows.items()}
     with dc.Saver() as saver:
         pauses = {
             "DCP": lambda: dcp.async_save(by_rows, checkpoint_id=path),
@@ -151,6 +157,7 @@ def run_large(folder: Path, megabytes: int, runs: int) -> None:
             for name, start in pauses.items():
                 watch.measure("async pause", name, start).result()
                 clear(path)
+            watch.measure("async pause", "floor", copy_into_kept_buffers)
     watch.report()
 
 

@@ -1,7 +1,14 @@
 """Sharded checkpoints for any PyTorch program: atomic, checksummed, and loadable on any layout."""
 
 from mpcore.dist_checkpointing.errors import DamagedCheckpointError
-from mpcore.dist_checkpointing.loading import KeyReport, compare_keys, load, load_plain_tensors, open_checkpoint
+from mpcore.dist_checkpointing.loading import (
+    KeyReport,
+    compare_keys,
+    differences,
+    load,
+    load_plain_tensors,
+    open_checkpoint,
+)
 from mpcore.dist_checkpointing.saving import Saver, async_save, save
 from mpcore.dist_checkpointing.series import CheckpointSeries, find_latest
 from mpcore.dist_checkpointing.source import Source, TensorInfo
@@ -20,6 +27,7 @@ __all__ = [
     "TensorInfo",
     "async_save",
     "compare_keys",
+    "differences",
     "find_latest",
     "load",
     "load_plain_tensors",

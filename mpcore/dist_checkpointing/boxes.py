@@ -41,9 +41,11 @@ def intersect(first: Box, second: Box) -> Box | None:
 
 def cut(box: Box, cell: Shape) -> Iterator[tuple[Shape, Box]]:
     """The position of each cell of a regular grid that `box` meets, with the part of `box` inside it, in C order."""
+    if not volume(box):
+        return iter(())
     positions, ranges = [], []
     for (start, stop), size in zip(box, cell, strict=True):
-        indices = range(start // size, -(-stop // size) if start < stop else 0)
+        indices = range(start // size, -(-stop // size))
         positions.append(indices)
         ranges.append([(max(start, i * size), min(stop, (i + 1) * size)) for i in indices])
     return zip(product(*positions), product(*ranges), strict=True)

@@ -49,14 +49,14 @@ def begin(store: Store, names: Sequence[str], overwrite: bool) -> tuple[str, str
     return "", _write_journal(store, names)
 
 
-def check_shared(store: Store, name: str, token: str) -> None:
+def check_shared(store: Store, name: str, token: str, blamed: Store) -> None:
     """Refuse a folder in which this rank does not see the file, starting with `token`, that rank 0 wrote."""
     seen = bytearray(len(token))
     with suppress(DamagedCheckpointError):
         store.read_into(name, 0, memoryview(seen))
     if seen != token.encode():
         raise CheckpointError(
-            f"{store} is not the folder that rank 0 sees; checkpoints need storage that all ranks share"
+            f"{blamed} is not the folder that rank 0 sees; checkpoints need storage that all ranks share"
         )
 
 

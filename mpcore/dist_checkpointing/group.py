@@ -3,6 +3,7 @@
 import pickle
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -19,6 +20,7 @@ from mpcore.errors import CheckpointError, MpcoreError
 T = TypeVar("T")
 THREADS = 8
 TIMEOUT = timedelta(minutes=30)
+STALL_S = 600.0
 _HEARTBEAT_S = 1.0
 _HEAD = struct.Struct("<QQ112s")  # the sender's longest message, this one's length, and its start: mostly, all of it
 _Failure = tuple[bool, str] | None  # whether it is damage, and the message
@@ -88,9 +90,10 @@ class Group:
         """Call `action` on this rank's items, on threads. Within a second of a failure, all ranks drop the rest."""
         pending = list(items)[::-1]
         errors: list[BaseException] = []
-        inference = torch.is_inference_mode_enabled()
+        inference, deadline = torch.is_inference_mode_enabled(), time.monotonic() + STALL_S
 
         def work() -> None:
+            nonlocal deadline
             with torch.inference_mode(inference), torch.no_grad():
                 while not errors:
                     try:
@@ -101,18 +104,22 @@ class Group:
                         action(item)
                     except BaseException as error:  # even SystemExit, which would otherwise pass for success
                         errors.append(error)
+                    deadline = time.monotonic() + STALL_S
 
-        # Not an executor, which refuses work once the main thread has ended.
-        workers = [threading.Thread(target=work, name="checkpoint-io") for _ in range(min(threads, len(pending)))]
+        # Not an executor, which refuses work once the main thread has ended, and cannot leave a stuck thread behind.
+        workers = [threading.Thread(target=work, daemon=True) for _ in range(min(threads, len(pending)))]
         for worker in workers:
             worker.start()
         try:
-            while self._agree(*_poll(workers, errors)):
-                pass
+            busy = True
+            while busy:
+                busy = _still_working(workers, time.monotonic() + _HEARTBEAT_S)
+                if busy and time.monotonic() > deadline:
+                    errors.append(CheckpointError(f"no read or write has finished for {STALL_S:g} s"))
+                busy = self._agree(errors[0] if errors else None, busy)
         finally:
             pending.clear()
-            for worker in workers:
-                worker.join()
+            _still_working(workers, deadline)
 
     def _exchange(self, messages: dict[int, Any]) -> list[Any]:
         """Send objects to some ranks; return those that were sent here, in rank order."""
@@ -162,11 +169,7 @@ def _attempt(action: Callable[[], Any]) -> tuple[Any, BaseException | None]:
         return None, error
 
 
-def _poll(workers: list[threading.Thread], errors: list[BaseException]) -> tuple[BaseException | None, bool]:
-    """Wait for the workers, up to a heartbeat. Returns the first error, and whether any still works."""
-    busy = False
+def _still_working(workers: list[threading.Thread], deadline: float) -> bool:
     for worker in workers:
-        worker.join(_HEARTBEAT_S)
-        if busy := worker.is_alive():
-            break
-    return (errors[0] if errors else None), busy
+        worker.join(max(deadline - time.monotonic(), 0))
+    return any(worker.is_alive() for worker in workers)

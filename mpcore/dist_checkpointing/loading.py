@@ -1,19 +1,21 @@
 """Loading: each rank reads the boxes that it wants from any source."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from math import prod
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mpcore.dist_checkpointing import folder
-from mpcore.dist_checkpointing.boxes import Box, box_at, corner, slices, volume
+from mpcore.dist_checkpointing.boxes import Box, box_at, corner, extent, slices, volume, whole
 from mpcore.dist_checkpointing.dcp_reader import DcpCheckpoint
 from mpcore.dist_checkpointing.errors import DamagedCheckpointError
 from mpcore.dist_checkpointing.group import Group
 from mpcore.dist_checkpointing.manifest import MANIFEST
-from mpcore.dist_checkpointing.memory import BufferPool, in_host_memory, synchronize
+from mpcore.dist_checkpointing.memory import BufferPool, as_bytes, in_host_memory, raw_array, synchronize
 from mpcore.dist_checkpointing.plan import CHUNK_BYTES
 from mpcore.dist_checkpointing.reader import Checkpoint
 from mpcore.dist_checkpointing.source import Source, StoredSource, check_convertible, read_through_buffer
@@ -89,6 +91,26 @@ def load_plain_tensors(source: Location | Source, *, ignore: Globs = ()) -> dict
     }
     load(tensors, source, alone=True)
     return tensors
+
+
+def differences(first: Source, second: Source) -> Iterator[str]:
+    """How the tensors of two sources differ, bit for bit, in bounded memory."""
+    for key in sorted(first.tensors.keys() | second.tensors.keys()):
+        ours, theirs = first.tensors.get(key), second.tensors.get(key)
+        if ours is None or theirs is None:
+            yield f"{key}: only in the {'second' if ours is None else 'first'}"
+        elif ours != theirs:
+            yield f"{key}: {tuple(ours.shape)} {ours.dtype} against {tuple(theirs.shape)} {theirs.dtype}"
+        else:
+            count = 0
+            for piece in first.pieces(key, whole(ours.shape)):
+                pair = torch.empty(2, *extent(piece), dtype=ours.dtype, device="cpu")
+                first.read(key, corner(piece), pair[0])
+                second.read(key, corner(piece), pair[1])
+                left, right = as_bytes(raw_array(pair)).reshape(2, -1, ours.dtype.itemsize)
+                count += 0 if np.array_equal(left, right) else (left != right).any(1).sum()
+            if count:
+                yield f"{key}: {count:,} of {prod(ours.shape):,} elements differ"
 
 
 def _match(

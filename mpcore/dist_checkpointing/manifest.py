@@ -43,7 +43,7 @@ class StoredChunk(NamedTuple):
 @dataclass
 class StoredTensor:
     dtype: str
-    shape: Annotated[tuple[Count, ...], Field(max_length=32)]
+    shape: Annotated[tuple[Count, ...], Field(max_length=64)]
     chunk_shape: tuple[Count, ...]
     chunks: list[StoredChunk]  # in C order
 

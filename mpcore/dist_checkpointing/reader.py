@@ -1,12 +1,26 @@
 """Reading mpcore's own checkpoints, in either storage, through the manifest alone."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from math import prod
 
 import numpy as np
 
-from mpcore.dist_checkpointing.boxes import Box, Shape, corner, cut, extent, flat_index, grid, whole
+from mpcore.dist_checkpointing.boxes import (
+    Box,
+    Shape,
+    corner,
+    cut,
+    extent,
+    flat_index,
+    grid,
+    intersect,
+    slab_shape,
+    slices,
+    volume,
+    whole,
+)
 from mpcore.dist_checkpointing.errors import DamagedCheckpointError
 from mpcore.dist_checkpointing.group import Group
 from mpcore.dist_checkpointing.manifest import (
@@ -20,12 +34,11 @@ from mpcore.dist_checkpointing.manifest import (
     unpack_checksums,
 )
 from mpcore.dist_checkpointing.memory import BufferPool, as_bytes, shaped, window
-from mpcore.dist_checkpointing.plan import CHUNK_BYTES
 from mpcore.dist_checkpointing.source import StoredSource, TensorInfo
 from mpcore.dist_checkpointing.storage import DTYPES
 from mpcore.dist_checkpointing.stores import Reader, Store, fill
 
-_BLOCKS_PER_READ = 2  # so that the checksum finds them in the cache
+_READ_BYTES = 512 << 10  # so that the checksum and the copy find them in the cache
 
 
 class Checkpoint(StoredSource):
@@ -35,7 +48,7 @@ class Checkpoint(StoredSource):
         self.tensors = {key: TensorInfo(t.shape, DTYPES[t.dtype]) for key, t in self.manifest.tensors.items()}
         self.files = _Attachments(store, self.manifest)
         self._store, self._storage, self.threads = store, STORAGES[self.format], store.threads
-        self._buffers = BufferPool(CHUNK_BYTES)
+        self._buffers = BufferPool(_READ_BYTES)
 
     def pieces(self, key: str, box: Box) -> Iterable[Box]:
         return [piece for _, piece in cut(box, self.manifest.tensors[key].chunk_shape)]
@@ -56,63 +69,85 @@ class Checkpoint(StoredSource):
         return collect_damage(jobs)
 
     def _read_piece(self, key: str, position: Shape, piece: Box, out: np.ndarray | None) -> None:
-        """Read a box within one chunk. Without `out`, only check the whole chunk."""
+        """Read a box within one chunk. Without `out`, only check it."""
         tensor = self.manifest.tensors[key]
         layout = tensor.layout
         chunk = tensor.chunks[flat_index(position, grid(layout.shape, layout.chunk_shape))]
         shape, itemsize = self._storage.stored_shape(layout, position), layout.dtype.itemsize
         size = prod(shape) * itemsize
-        if out is not None and out.flags.c_contiguous and extent(piece) == shape:
-            return self._read_range(key, chunk, as_bytes(out).data, 0, size)
-        with self._buffers.borrow() as buffer:
-            if out is None:
-                return self._read_range(key, chunk, buffer[:size].data, 0, size)
-            origin = tuple([index * step for index, step in zip(position, layout.chunk_shape, strict=True)])
-            first = flat_index([start - base for (start, _), base in zip(piece, origin, strict=True)], shape)
-            last = flat_index([stop - 1 - base for (_, stop), base in zip(piece, origin, strict=True)], shape)
-            self._read_range(key, chunk, buffer[:size].data, first * itemsize, (last + 1) * itemsize)
-            return np.copyto(out, window(shaped(buffer, shape, layout.dtype), piece, origin))
+        if out is not None and out.shape == shape and out.flags.c_contiguous:
+            payload = as_bytes(out).data
+            views = [payload[start : start + _READ_BYTES] for start in range(0, size, _READ_BYTES)]
+            self._read_range(key, chunk, size, range(size), lambda: views)
+            return
+        origin = [index * step for index, step in zip(position, layout.chunk_shape, strict=True)]
+        wanted = whole(shape) if out is None else tuple([(s.start, s.stop) for s in slices(piece, origin)])
+        first, last = flat_index(corner(wanted), shape), flat_index([stop - 1 for _, stop in wanted], shape)
+        span = range(first * itemsize, (last + 1) * itemsize)
 
-    def _read_range(self, key: str, chunk: StoredChunk, payload: memoryview, start: int, stop: int) -> None:
-        """Read and check the blocks that hold `payload[start:stop]`, with the header or trailer that they touch."""
+        def through_buffer() -> Iterator[memoryview]:
+            with self._buffers.borrow() as buffer:
+                end = 0
+                for _, slab in cut(whole(shape), slab_shape(shape, _READ_BYTES // itemsize)):
+                    start, end = end, end + volume(slab) * itemsize
+                    if start < span.stop and span.start < end:
+                        yield buffer[max(span.start - start, 0) : min(span.stop, end) - start].data
+                        if out is not None and (common := intersect(slab, wanted)) is not None:
+                            stored = window(shaped(buffer, extent(slab), layout.dtype), common, corner(slab))
+                            np.copyto(window(out, common, corner(wanted)), stored)
+
+        self._read_range(key, chunk, size, span, through_buffer)
+
+    def _read_range(
+        self, key: str, chunk: StoredChunk, size: int, span: range, views: Callable[[], Iterable[memoryview]]
+    ) -> None:
+        """Read `span` of a payload of `size` bytes into successive views.
+
+        The blocks that it touches are checked whole, and with the first or the last, the header or the trailer.
+        """
         header_crc, *running, trailer_crc = unpack_checksums(chunk.checksums)
-        if len(running) != -(-len(payload) // BLOCK_BYTES):
+        if len(running) != -(-size // BLOCK_BYTES):
             raise DamagedCheckpointError(f"{key}: the manifest of {self.path} has the wrong number of checksums")
-        first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
-        segments = []  # where to read to, and the running checksum before and after
-        if first == 0 and chunk.header:
-            segments.append((memoryview(bytearray(chunk.header)), 0, header_crc))
-        for block in range(first, last, _BLOCKS_PER_READ):
-            end = min(block + _BLOCKS_PER_READ, last)
-            view = payload[block * BLOCK_BYTES : end * BLOCK_BYTES]
-            segments.append((view, running[block - 1] if block else 0, running[end - 1]))
-        if last == len(running):
-            segments.append((memoryview(bytearray(chunk.trailer)), 0, trailer_crc))
+        first, last = span.start // BLOCK_BYTES, -(-span.stop // BLOCK_BYTES)
+        start, stop = first * BLOCK_BYTES, min(last * BLOCK_BYTES, size)
+        header, trailer = chunk.header if start == 0 else 0, chunk.trailer if stop == size else 0
 
         def consume(reader: Reader, file_size: int) -> None:
-            if file_size != self.manifest.sizes[chunk.file]:
-                raise DamagedCheckpointError(
-                    f"{self._store.locate(chunk.file)} has {file_size:,} bytes, not {self.manifest.sizes[chunk.file]:,}"
-                )
-            for view, before, after in segments:
-                if not fill(reader, view) or crc32c(view, before) != after:
-                    raise DamagedCheckpointError(f"{self._store.locate(chunk.file)} does not match its checksum")
+            path, recorded = self._store.locate(chunk.file), self.manifest.sizes[chunk.file]
+            if file_size != recorded:
+                raise DamagedCheckpointError(f"{path} has {file_size:,} bytes, not {recorded:,}")
+            blocks = chain(_scratch(span.start - start), views(), _scratch(stop - span.stop))
+            if (
+                (header and _checksum(reader, _scratch(header), 0) != header_crc)
+                or _checksum(reader, blocks, running[first - 1] if first else 0) != running[last - 1]
+                or (trailer and _checksum(reader, _scratch(trailer), 0) != trailer_crc)
+            ):
+                raise DamagedCheckpointError(f"{path} does not match its checksum")
 
-        position = chunk.start + (chunk.header + first * BLOCK_BYTES if first else 0)
+        position = chunk.start + chunk.header + start - header
         try:
-            self._store.stream(chunk.file, position, sum(len(view) for view, _, _ in segments), consume)
+            self._store.stream(chunk.file, position, header + stop - start + trailer, consume)
         except DamagedCheckpointError as error:
             raise DamagedCheckpointError(f"tensor {key} is damaged: {error}") from None
+
+
+def _checksum(reader: Reader, views: Iterable[memoryview], crc: int) -> int | None:
+    """Fill the views, and continue a checksum over them. None where the file ends first."""
+    for view in views:
+        if not fill(reader, view):
+            return None
+        crc = crc32c(view, crc)
+    return crc
+
+
+def _scratch(size: int) -> list[memoryview]:
+    return [memoryview(bytearray(size))] if size else []
 
 
 class _Attachments(Mapping[str, bytes]):
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store, self._manifest = store, manifest
-        self._names = [
-            name.removeprefix(ATTACHMENTS)
-            for name in manifest.checksums
-            if name.startswith(ATTACHMENTS) and not name.endswith("/zarr.json")
-        ]
+        self._names = [name.removeprefix(ATTACHMENTS) for name in manifest.checksums if name.startswith(ATTACHMENTS)]
 
     def __getitem__(self, name: str) -> bytes:
         if name not in self._names:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 from mpcore.dist_checkpointing import folder
 from mpcore.dist_checkpointing.group import Group
@@ -24,6 +24,12 @@ from mpcore.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 Files = Mapping[str, bytes]
+
+
+class Options(TypedDict, total=False):
+    files: Files | None  # attached and checksummed, as rank 0 gives them
+    ignore: Globs  # keys and paths to leave out
+    overwrite: bool  # replace a complete checkpoint, once the new one is complete too
 
 
 @dataclass
@@ -59,23 +65,14 @@ class Saver:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def save(
-        self, state: Any, path: Location, *, files: Files | None = None, ignore: Globs = (), overwrite: bool = False
-    ) -> None:
-        self._write(self._prepare(state, path, files, ignore, overwrite))
+    def save(self, state: Any, path: Location, **options: Unpack[Options]) -> None:
+        self._write(self._prepare(state, path, **options))
 
     def async_save(
-        self,
-        state: Any,
-        path: Location,
-        *,
-        files: Files | None = None,
-        ignore: Globs = (),
-        overwrite: bool = False,
-        then: Callable[[bool], None] = lambda saved: None,
+        self, state: Any, path: Location, *, then: Callable[[bool], None] = lambda _: None, **options: Unpack[Options]
     ) -> Future[None]:
         """Returns once the tensors may be changed again. `then(saved)` runs after the write, before the future ends."""
-        job = self._prepare(state, path, files, ignore, overwrite)
+        job = self._prepare(state, path, **options)
         future: Future[None] = Future()
         future.set_running_or_notify_cancel()
 
@@ -121,10 +118,12 @@ class Saver:
 
     def measure(self, state: Any) -> int:
         """Check and plan a state, and return the bytes of its checkpoint's tensors."""
-        self._prepare(state, ".", None, (), False)
+        self._prepare(state, ".")
         return self.group.on_first(lambda: sum(rank.written_bytes for rank in self._plan.ranks))
 
-    def _prepare(self, state: Any, path: Location, files: Files | None, ignore: Globs, overwrite: bool) -> _Job:
+    def _prepare(
+        self, state: Any, path: Location, files: Files | None = None, ignore: Globs = (), overwrite: bool = False
+    ) -> _Job:
         self.wait()
 
         shards: list[ShardedTensor] = []
@@ -168,7 +167,7 @@ class Saver:
         suffix, token = group.on_first(lambda: folder.begin(job.store, self._file_names(job), job.overwrite))
         staged = job.store.sibling(suffix) if suffix else job.store
         try:
-            group.each(lambda: folder.check_shared(staged, folder.JOURNAL, token))
+            group.each(lambda: folder.check_shared(staged, folder.JOURNAL, token, job.store))
             written = Writer(group, staged, self._storage, self._rank_plan, job.parts).write()
             group.decide((written, job.values), lambda offers: self._commit(job, staged, offers))
         except CheckpointError:
@@ -179,7 +178,7 @@ class Saver:
 
     def _file_names(self, job: _Job) -> list[str]:
         names = [*self._plan.file_names(), *self._storage.metadata_names(self._plan.layouts)]
-        if clash := folders_of(names) & {*folder.RESERVED, *(folders_of(job.files) - {""})}:
+        if clash := folders_of(names) & {*folder.RESERVED, ATTACHMENTS.rstrip("/")}:
             raise CheckpointError(f"{min(clash)!r} is a name of the checkpoint's own, and cannot name a zarr array")
         return [*names, *job.files]
 
@@ -207,40 +206,19 @@ class Saver:
         folder.commit(staged, job.store, manifest.encode())
 
 
-def save(
-    state: Any,
-    path: Location,
-    format: str = "zarr",
-    *,
-    files: Files | None = None,
-    ignore: Globs = (),
-    overwrite: bool = False,
-    alone: bool = False,
-) -> None:
-    """Save nested dicts and lists of shards, DTensors, tensors and JSON values, in bounded memory. Collective.
-
-    `files` are attached as rank 0 gives them. Keys and paths that match an `ignore` glob are left out.
-    """
+def save(state: Any, path: Location, format: str = "zarr", *, alone: bool = False, **options: Unpack[Options]) -> None:
+    """Save nested dicts and lists of shards, DTensors, tensors and JSON values, in bounded memory. Collective."""
     with Saver(format, alone=alone) as saver:
-        saver.save(state, path, files=files, ignore=ignore, overwrite=overwrite)
+        saver.save(state, path, **options)
 
 
 def async_save(
-    state: Any,
-    path: Location,
-    format: str = "zarr",
-    *,
-    files: Files | None = None,
-    ignore: Globs = (),
-    overwrite: bool = False,
-    alone: bool = False,
+    state: Any, path: Location, format: str = "zarr", *, alone: bool = False, **options: Unpack[Options]
 ) -> Future[None]:
     """As `save`, but returns once the tensors may be changed again. For repeated saves, a `Saver` pauses less."""
     saver = Saver(format, alone=alone)
     try:
-        return saver.async_save(
-            state, path, files=files, ignore=ignore, overwrite=overwrite, then=lambda _: saver.release()
-        )
+        return saver.async_save(state, path, then=lambda _: saver.release(), **options)
     except CheckpointError:
         saver.release()
         raise

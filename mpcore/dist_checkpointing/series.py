@@ -147,12 +147,12 @@ class CheckpointSeries:
 
     def _check_shared(self) -> None:
         token = self._group.on_first(lambda: uuid.uuid4().hex)
-        probe = f".probe-{token}-{self._group.rank}"
+        probe, name = self._root.child(f".probe-{token}"), str(self._group.rank)
         try:
-            self._group.each(lambda: self._root.write(probe, [token.encode()]))
-            self._group.each(lambda: folder.check_shared(self._root, f".probe-{token}-0", token))
+            self._group.each(lambda: probe.write(name, [token.encode()]))
+            self._group.each(lambda: folder.check_shared(probe, "0", token, self._root))
         finally:
-            self._group.each(lambda: self._root.delete([probe]))
+            self._group.each(lambda: probe.delete([name]))
 
     def _check_room(self, size: int, steps: range | list[int] | None) -> None:
         present = [step for step in _steps(self._root) if folder.status(self._store(step)) == "complete"]

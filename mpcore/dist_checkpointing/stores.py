@@ -276,7 +276,8 @@ class LocalStore(Store):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(path, flags, 0o666)
         try:
-            for view in map(memoryview, parts):
+            for part in parts:
+                view = memoryview(part)
                 while len(view):
                     view = view[os.write(descriptor, view) :]
             if direct_size % PAGE:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from mpcore import dist_checkpointing as dc
-from mpcore.dist_checkpointing import snapshot
+from mpcore.dist_checkpointing import group, snapshot
 from mpcore.dist_checkpointing.stores import LocalStore
 from tests.dist_checkpointing.helpers import (
     FORMATS,
@@ -122,6 +122,19 @@ def test_a_full_disk_on_one_rank(ranks, tmp_path, asynchronous):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_stalled_disk_fails_on_all_ranks(ranks, tmp_path):
+    def run():
+        released = threading.Event()
+        stalled = mock.patch.object(LocalStore, "write_bulk", side_effect=lambda *_: released.wait())
+        with mock.patch.object(group, "STALL_S", 0.5), stalled if rank() == 1 else nullcontext():
+            error = failure_of(dc.save, step_state(1), tmp_path / "c")
+        released.set()
+        return error
+
+    assert all("no read or write has finished" in str(error) for error in ranks(2, run))
+    assert dc.find_latest(tmp_path / "c") is None
+
+
 def test_ranks_on_different_disks_are_refused(ranks, tmp_path):
     def run():
         path = tmp_path / f"disk{rank()}"
@@ -130,7 +143,7 @@ def test_ranks_on_different_disks_are_refused(ranks, tmp_path):
 
     for error in itertools.chain(*ranks(2, run)):
         assert f"rank 1: {tmp_path}/disk1 is not the folder that rank 0 sees" in str(error)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("*/*"))
 
 
 def test_30_asynchronous_saves_keep_their_buffers_while_training_goes_on(ranks, tmp_path):

@@ -1,0 +1,75 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from mpcore.dist_checkpointing import Source
+
+Checkpoint = Annotated[
+    str, typer.Argument(metavar="CKPT", help="A checkpoint, a run's folder, or a model in another format.")
+]
+
+
+def inspect(
+    checkpoint: Checkpoint, json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
+) -> None:
+    """Show a checkpoint's model, step, layout, tensors and sizes."""
+    from json import dumps
+    from math import prod
+
+    from mpcore.dist_checkpointing.storage import dtype_name
+
+    path, format, source = open_any(checkpoint)
+    values = dict(source.values)
+    config = values.get("config")
+    sizes = {key: prod(shape) * dtype.itemsize for key, (shape, dtype) in source.tensors.items()}
+    facts = {
+        "path": path,
+        "format": format,
+        **{name: values.get(name) for name in ("step", "dtype", "layout")},
+        "model": config.get("model") if isinstance(config, dict) else None,
+        "data": values.get("data"),
+        "files": sorted(source.files),
+        "bytes": sum(sizes.values()),
+    }
+    tensors = {
+        key: {"shape": list(shape), "dtype": dtype_name(dtype), "bytes": sizes[key]}
+        for key, (shape, dtype) in source.tensors.items()
+    }
+    if json:
+        print(dumps(facts | {"tensors": tensors, "values": values}, indent=2, default=repr))
+        return
+    for name, value in (facts | {"bytes": f"{facts['bytes']:,} in {len(tensors):,} tensors"}).items():
+        if isinstance(value, dict):
+            value = [f"{key}={item}" for key, item in value.items() if item is not None]
+        if value not in (None, []):
+            print(printable(f"{name:8}{' '.join(map(str, value)) if isinstance(value, list) else value}"))
+    print()
+    width = max(map(len, tensors), default=0)
+    for key, tensor in sorted(tensors.items(), key=lambda item: _in_counting_order(item[0])):
+        print(printable(f"{key:{width}}  {tensor['dtype']:9}{tensor['shape']!s:>18}{tensor['bytes']:>17,}"))
+
+
+def open_any(name: str) -> tuple[str, str, "Source"]:
+    """The path, the format and the contents. A checkpoint need not hold a model."""
+    from mpcore import dist_checkpointing as dc
+    from mpcore import interop
+
+    source = dc.open_checkpoint(path) if (path := dc.find_latest(name)) else None
+    if source is None or source.format == "dcp":  # which Megatron also writes
+        try:
+            model = interop.open_model(name)
+            return model.path, model.format, model.source
+        except interop.ArchitectureUnknown:
+            if source is None:
+                raise
+    return source.path, source.format, source
+
+
+def printable(line: str) -> str:
+    """A checkpoint's text must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
+
+
+def _in_counting_order(key: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in key.split(".")]
