@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from mpcore.kernels import activation, adamw, attention, cross_entropy, norm, random, rope
+from mpcore.kernels import activation, adamw, attention, blocked_attention, cross_entropy, norm, random, rope
 
 _FUSIBLE = (
     "rms_norm",
@@ -45,7 +45,7 @@ class Kernels:
     @classmethod
     def select(cls, device: torch.device, compile: bool = False) -> Self:
         """Triton kernels on CUDA; `compile` fuses every operation that is still its definition."""
-        kernels = cls.triton() if device.type == "cuda" else cls()
+        kernels = cls.triton() if device.type == "cuda" else cls(attention=blocked_attention.causal_attention)
         if not compile:
             return kernels
         plain = [name for name in _FUSIBLE if getattr(kernels, name) is getattr(cls, name)]

@@ -25,22 +25,15 @@ class Coefficients(NamedTuple):
     eps: Tensor
 
 
-def update_(
-    weight: Tensor, remainder: Tensor | None, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, coefficients: Tensor
-) -> None:
+def update_(main: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, coefficients: Tensor) -> None:
     c = Coefficients(*coefficients.unbind())
     grad = grad * c.clip
     exp_avg.lerp_(grad, c.beta1_rest)
     exp_avg_sq.mul_(c.beta2).addcmul_(grad * c.beta2_rest, grad)
-    denominator = exp_avg_sq.sqrt().div_(c.correction).add_(c.eps)
-    main = weight if remainder is None else join(weight, remainder)
-    main.mul_(c.keep).addcdiv_(exp_avg * -c.step_size, denominator)
-    if remainder is not None:
-        new_weight, new_remainder = split(main)
-        weight.copy_(new_weight)
-        remainder.copy_(new_remainder)
+    main.mul_(c.keep).addcdiv_(exp_avg * -c.step_size, exp_avg_sq.sqrt().div_(c.correction).add_(c.eps))
 
 
+@torch.no_grad()
 def adamw_(
     weight: Tensor,
     remainder: Tensor | None,
@@ -50,11 +43,15 @@ def adamw_(
     coefficients: Tensor,
     update_: Callable[..., None] = update_,
 ) -> None:
-    """`weight` is fp32 with no remainder, or bf16 with one."""
+    """`weight` is fp32 with no remainder, or bf16 with one.
+
+    A compiled `update_` leaves the split outside, since one int16 in a loop stops Inductor from vectorising it.
+    """
     if not Coefficients(*coefficients.unbind()).apply:
         return
-    with torch.no_grad():
-        for start in range(0, len(weight), _CACHED_ELEMENTS):
-            piece = slice(start, start + _CACHED_ELEMENTS)
-            state = (weight, remainder, grad, exp_avg, exp_avg_sq)
-            update_(*(None if x is None else x[piece].detach() for x in state), coefficients)
+    for start in range(0, len(weight), _CACHED_ELEMENTS):
+        piece = slice(start, start + _CACHED_ELEMENTS)
+        main = weight[piece] if remainder is None else join(weight[piece], remainder[piece])
+        update_(*(x.detach() for x in (main, grad[piece], exp_avg[piece], exp_avg_sq[piece])), coefficients)
+        if remainder is not None:
+            weight[piece], remainder[piece] = split(main)

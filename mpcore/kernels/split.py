@@ -12,8 +12,7 @@ def split(main: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def join(weight: Tensor, remainder: Tensor) -> Tensor:
-    high, low = weight.view(torch.int16).int(), remainder.int()
-    # No split gives a zero a negative remainder, but overwriting the weight can, and the borrow would make a NaN.
-    low = low * ((high & 0x7FFF) | (low >= 0)).clamp_(max=1)
     # Adding the sign-extended remainder takes the 1 back from the high half.
-    return ((high << 16) + low).view(torch.float32)
+    magnitude = (weight.view(torch.int16) & 0x7FFF).int().bitwise_left_shift_(16).add_(remainder.int())
+    # No split gives a zero a negative remainder, but overwriting the weight can, and the borrow would make a NaN.
+    return magnitude.clamp_(min=0).view(torch.float32).copysign_(weight.float())
