@@ -13,7 +13,7 @@ from mpcore.dist_checkpointing.storage import dtype_name
 from mpcore.dist_checkpointing.stores import LocalStore
 from mpcore.errors import CheckpointError, ConfigError, DataError
 from mpcore.interop.architecture import EMBEDDING, weight_shapes
-from mpcore.interop.files import read_json, read_side_file
+from mpcore.interop.files import parse_json, read_json, read_side_file
 from mpcore.interop.hf_config import family_of, import_notes, read_config, sliding_window, write_config
 from mpcore.interop.hf_families import HEAD, Family
 from mpcore.interop.links import Link, Linked, Region, check_links
@@ -21,7 +21,7 @@ from mpcore.interop.safetensors import INDEX, SINGLE, open_safetensors, weight_f
 from mpcore.interop.stored import HUGGINGFACE_FILES, TOKENIZER_FILES, StoredModel
 from mpcore.interop.stream import Stream
 
-CONFIG = "config.json"
+CONFIG, _TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
 _TOKENIZER = (MAIN_FILE, *COMPANION_FILES)
 _CARRIED = (CONFIG, "generation_config.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # constants that older versions saved
@@ -98,6 +98,10 @@ def export_huggingface(model: StoredModel, stream: Stream, folder: Path) -> list
     if not model.huggingface_config and model.tokenizer:
         with suppress(DataError):  # a tokenizer need not have one
             settings["eos_token_id"] = model.tokenizer.end_of_text
+        if MAIN_FILE in files:
+            # Without a class, transformers takes the family's, which splits text in its own way.
+            own = parse_json(files.get(_TOKENIZER_CONFIG, b"{}"), _TOKENIZER_CONFIG)
+            files[_TOKENIZER_CONFIG] = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"} | own).encode()
     files[CONFIG] = json.dumps(settings, indent=2, sort_keys=True).encode()
 
     family = family_of(settings)
@@ -111,4 +115,6 @@ def export_huggingface(model: StoredModel, stream: Stream, folder: Path) -> list
         notes.append(f"dropout={model.config.dropout} is not recorded: this family has no such setting.")
     if not files.keys() & {MAIN_FILE, "tokenizer.model", "vocab.json"}:
         notes.append("The source has no tokenizer files, so the export has none.")
+    elif settings["model_type"] == "qwen2" and not model.huggingface_config:
+        notes.append("AutoTokenizer splits text as Qwen does for this family: use PreTrainedTokenizerFast instead.")
     return notes

@@ -19,6 +19,7 @@ from mpcore.config import Config, ParallelConfig
 from mpcore.errors import CheckpointError, ConfigError
 from mpcore.interop import ArchitectureUnknown, convert, open_model
 from mpcore.training.trainer import Trainer
+from tests.dist_checkpointing.test_object_store import server, url  # noqa: F401
 from tests.harness import AWKWARD, LLAMA, assemble, boxes
 from tests.interop.helpers import assert_same_bits, digest, save_random, save_transformers, tensors_of
 from tests.interop.test_megatron import SAMPLES
@@ -194,6 +195,15 @@ def test_own_checkpoints_are_checked_against_the_architecture(tmp_path, run):
         open_model(str(tmp_path / "extra"), config)
     with pytest.raises(CheckpointError, match="holds no complete checkpoint"):
         open_model(str(tmp_path))
+
+
+def test_a_bucket_is_a_destination_and_a_source(run, url):  # noqa: F811
+    convert(run, url, layout={"tp": 2})
+    assert_same_bits(tensors_of(url), tensors_of(run))
+    with pytest.raises(CheckpointError, match="already exists"):
+        convert(run, url)
+    with pytest.raises(ConfigError, match="written to a folder"):
+        convert(run, f"{url}/export", "hf")
 
 
 def test_the_command(tmp_path, run, monkeypatch, capsys):

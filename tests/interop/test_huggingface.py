@@ -153,6 +153,17 @@ def test_the_tokenizer_and_other_settings_travel_along(tmp_path, llama):
     assert settings_of(tmp_path / "out").items() >= {"attention_dropout": 0.25, "eos_token_id": [4, 5]}.items()
 
 
+def test_transformers_splits_text_as_the_runs_own_tokenizer_does(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "12": 1, "b": 2}, "</s>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    source = save_random(tmp_path / "weights", LLAMA | {"qk_norm": True})
+    state = {**tensors_of(source), **open_model(source).source.values, "tokenizer": "words"}
+    dc.save(state, tmp_path / "in", files={"tokenizer/tokenizer.json": backend.to_str().encode()})
+    convert(str(tmp_path / "in"), str(tmp_path / "out"), "hf")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("b 12").input_ids == [2, 1]
+    assert settings_of(tmp_path / "out")["eos_token_id"] == 0
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_rank_reads_only_its_slices(tmp_path, family, monkeypatch):
     sizes = {"n_embd": 8, "n_inner": 4096} if family == "gpt2" else {"hidden_size": 8, "intermediate_size": 4096}
