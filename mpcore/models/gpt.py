@@ -1,6 +1,6 @@
 """One rank's part of a GPT: its pipeline stages, and its tensor-parallel shard of each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -58,7 +58,7 @@ class GPT(nn.Module):
         config.check_tensor_parallel(state.tp.size)
         self.config, self.state, self.dtype = config, state, dtype
         tp, pp = state.tp, state.pp
-        sharing = max(tp.size // config.num_query_groups, 1)
+        sharing = self._kv_sharing = max(tp.size // config.num_query_groups, 1)
         kv_replicas = state.subset(tp, [range(start, start + sharing) for start in range(0, tp.size, sharing)])
         tied = state.subset(pp, [sorted({0, pp.size - 1})]) if config.tie_embeddings else Axis()
         self.kernels = kernels or Kernels.select(state.device)
@@ -144,6 +144,11 @@ class GPT(nn.Module):
 
     def sharded_state_dict(self) -> dict[str, ShardedTensor]:
         return sharding.sharded_state_dict(self, self.state)
+
+    def dtensor_state_dict(self) -> Mapping[str, Tensor]:
+        from mpcore.parallel.dtensors import dtensor_state_dict  # DTensor takes most of a second to import
+
+        return dtensor_state_dict(self, self.state, self._kv_sharing)
 
     @property
     def _token_shares(self) -> int:

@@ -135,7 +135,7 @@ class RowParallelLinear(ShardedModule):
     ) -> None:
         super().__init__(state)
         share = share_of(in_features, state.tp.size, state.tp.rank, alignment)
-        piece = Piece((out_features, in_features), (0, share.start), (out_features, share.size), (0, 0))
+        piece = Piece((out_features, in_features), (0, share.start), (out_features, share.size), (0, 0), split_dim=1)
         self.add_parameter("weight", (out_features, share.padded_size), dtype, [piece])
         if bias:
             whole = replicated((out_features,), state.tp, state.sequence_parallel)

@@ -28,6 +28,8 @@ class Piece:
     """Whether each replica computes a term of the gradient, rather than all of it."""
     alias: str | None = None
     """In a fused layer, the name that replaces the layer's own in this piece's key."""
+    split_dim: int = 0
+    """The dimension along which TP ranks differ, if they do."""
 
     def of(self, local: Tensor) -> Tensor:
         return local[tuple(slice(start, start + n) for start, n in zip(self.local_offset, self.shape, strict=True))]
