@@ -23,6 +23,7 @@ def _serve(connection):
         try:
             function, args, kwargs = cloudpickle.loads(job)
             on_gpus = torch.cuda.device_count() >= world_size
+            torch.use_deterministic_algorithms(on_gpus)
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
                 init_method=f"file://{store}",

@@ -92,6 +92,7 @@ def test_compiled(ranks, model, layout):
 
 def test_triton_kernels_in_a_model(ranks):
     pytest.importorskip("triton")
-    job = Job(MODELS["qk_norm"] | {"num_layers": 1}, {"tp": 2}, steps=2, batch=2, length=5, kernels="triton")
-    actual = train(job, ranks, 2)
+    tp = 1 if torch.cuda.device_count() == 1 else 2
+    job = Job(MODELS["qk_norm"] | {"num_layers": 1}, {"tp": tp}, steps=2, batch=2, length=5, kernels="triton")
+    actual = train(job, ranks, tp)
     assert_matches(actual, train_with_transformers(job, actual["initial"]))

@@ -7,8 +7,10 @@ import typer
 from mpcore.cli.convert import convert
 from mpcore.cli.evaluate import evaluate
 from mpcore.cli.generate import generate
+from mpcore.cli.inspect import inspect
 from mpcore.cli.preprocess import preprocess
 from mpcore.cli.train import train
+from mpcore.cli.verify import verify
 from mpcore.errors import MpcoreError
 
 
@@ -20,7 +22,7 @@ def main(arguments: list[str] | None = None) -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (train, preprocess, evaluate, generate, convert):
+    for command in (train, preprocess, evaluate, generate, convert, inspect, verify):
         app.command()(command)
     try:
         app(arguments)

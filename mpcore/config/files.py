@@ -93,7 +93,9 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{origin}{line}: {error.problem}") from None
+        pasted = "\xa0" in ((error.problem_mark and error.problem_mark.buffer) or "")
+        hint = "; it holds a no-break space, which YAML does not take for a space" if pasted else ""
+        raise ConfigError(f"{origin}{line}: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{origin} is not UTF-8 text: {error.reason} at position {error.position}") from None
     except (RecursionError, ValueError) as error:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
 from mpcore.config.model import ModelConfig
-from mpcore.config.section import Count, Fraction, NonNegative, Positive, Section, Text, Whole, only
+from mpcore.config.section import Count, Fraction, Location, NonNegative, Positive, Section, Text, Whole, only
 from mpcore.errors import ConfigError
 
 Recompute = Literal["none", "selective", "full"]
@@ -67,8 +67,8 @@ class TrainConfig(Section):
     eval_every: Whole = 500
     eval_samples: Count = 256
     backend: Annotated[str, only("native")] = "native"
-    init_from: Text | None = None
-    resume_from: Text | None = None
+    init_from: Location | None = None
+    resume_from: Location | None = None
     max_skipped_steps: Count = 10
     timeout_s: Positive = 600.0
     time_limit_s: Positive | None = None
@@ -105,7 +105,7 @@ class DataConfig(Section):
 
 
 class CheckpointConfig(Section):
-    dir: Text | None = None
+    dir: Location | None = None
     every: Whole = 500
     keep: Count = 3
     keep_every: Count | None = None
@@ -119,7 +119,7 @@ def _refuse_auto(value: Any) -> Any:
 
 
 class Config(Section):
-    output_dir: Text
+    output_dir: Location
     model: ModelConfig
     parallel: Annotated[ParallelConfig, BeforeValidator(_refuse_auto)] = ParallelConfig()
     train: TrainConfig = TrainConfig()

@@ -1,6 +1,7 @@
 """What every section of a config shares: strict keys, numbers as people type them, and readable errors."""
 
 import difflib
+import os
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self, get_args
 
@@ -24,6 +25,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+Location = Annotated[Text, AfterValidator(os.path.expanduser)]  # a shell leaves the ~ of `key=~/runs` alone
 
 
 def only(*supported: Any) -> AfterValidator:

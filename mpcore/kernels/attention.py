@@ -19,5 +19,6 @@ def causal_attention(q_BSHD: Tensor, k_BSGD: Tensor, v_BSGD: Tensor) -> Tensor:
     if q.is_cuda and q.dtype == torch.float32:
         # CUDA's only fused fp32 kernel has no grouped form, and the unfused one needs memory for S x S scores.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
+    # cuDNN builds a plan for each shape, and generation has a new one for every token.
+    with sdpa_kernel(_FASTEST_FIRST if q.shape[2] > 1 else _FASTEST_FIRST[1:], set_priority=True):
         return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)

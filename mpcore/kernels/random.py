@@ -30,9 +30,9 @@ def random_bits(key: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def normal(key: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    # 24 bits, centred, are exact in fp32 and never reach -1 or 1.
-    uniform = (((random_bits(key, rows, columns) >> 7) | 1) - (1 << 24)).float() * 2.0**-24
-    return uniform.erfinv_().mul_(math.sqrt(2))
+    # In fp64, so that the last bit in which a CPU's and a GPU's erfinv differ is rounded away.
+    uniform = random_bits(key, rows, columns).double().sub_(2**31 - 0.5).mul_(2.0**-31)
+    return uniform.erfinv_().mul_(math.sqrt(2)).float()
 
 
 def dropout(x_TH: Tensor, key: Tensor, token_ids_T: Tensor, probability: float) -> Tensor:

@@ -1,7 +1,5 @@
 """A pre-norm transformer layer."""
 
-from functools import partial
-
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -10,6 +8,7 @@ from mpcore.models.context import Blueprint, Positions
 from mpcore.models.dropout import Dropout
 from mpcore.models.mlp import MLP
 from mpcore.models.norm import Norm
+from mpcore.parallel.linear import Remake
 
 
 def add(x: Tensor, branch: Tensor | None) -> Tensor:
@@ -37,6 +36,6 @@ class Block(nn.Module):
     def _run(self, x: Tensor, branch: Tensor | None, positions: Positions) -> tuple[Tensor, Tensor]:
         selective = self.recompute == "selective"
         normed, x = self.attention_norm.after_add(x, branch)
-        attended = self.attention(normed, positions, partial(self.attention_norm, x) if selective else None)
+        attended = self.attention(normed, positions, Remake(self.attention_norm, x) if selective else None)
         normed, x = self.mlp_norm.after_add(x, self.attention_dropout(attended, positions))
-        return x, self.mlp_dropout(self.mlp(normed, partial(self.mlp_norm, x) if selective else None), positions)
+        return x, self.mlp_dropout(self.mlp(normed, Remake(self.mlp_norm, x) if selective else None), positions)

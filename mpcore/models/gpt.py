@@ -23,6 +23,14 @@ from mpcore.parallel.regions import own_tokens
 _DEFAULTS = TrainConfig()
 
 
+def check_batch(tokens: Tensor, labels: Tensor | None, sample_ids: Tensor | None) -> None:
+    if tokens.dim() != 2 or (labels is not None and labels.shape != tokens.shape):
+        shapes = [tuple(x.shape) for x in (tokens, labels) if x is not None]
+        raise ValueError(f"tokens and labels need the same shape, [batch, sequence]; these have {shapes}")
+    if sample_ids is not None and sample_ids.shape != tokens.shape[:1]:
+        raise ValueError(f"{len(tokens)} rows need as many sample_ids, not {tuple(sample_ids.shape)}")
+
+
 class LearnedPositions(sharding.ShardedModule):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint.state)
@@ -104,6 +112,7 @@ class GPT(nn.Module):
         `gradient_scale` gives the gradient that the loss will get in backward; `output_loss` says why.
         With a `cache`, the tokens follow those that it holds, and only the last one's logits are returned.
         """
+        check_batch(tokens, labels, sample_ids)
         batch, length = tokens.shape
         start = cache.advance(length) if cache else 0
         self.config.check_sequence_length(start + length)

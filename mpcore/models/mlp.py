@@ -20,5 +20,5 @@ class MLP(nn.Module):
         self.selective = blueprint.recompute == "selective"
 
     def forward(self, x: Tensor, remake_x: Remake | None = None) -> Tensor:
-        activate = partial(self.activation, self.up(x, remake_x))
-        return self.down(activate(), activate if self.selective else None)
+        up = self.up(x, remake_x)
+        return self.down(self.activation(up), Remake(self.activation, up) if self.selective else None)

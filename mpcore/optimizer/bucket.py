@@ -11,7 +11,7 @@ from mpcore.kernels.split import join, split
 from mpcore.optimizer.layout import FlatBox, boxes_of_range
 from mpcore.parallel import Axis
 from mpcore.parallel.collectives import Pending, all_gather, reduce_scatter
-from mpcore.parallel.sharding import Holding, Piece, Slot
+from mpcore.parallel.sharding import Holding, Piece, ShardedModule, Slot
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Bucket:
         # Only our own layers ask before they use a weight.
         self.awaited_at_use = self.decays and all(holding.owners for holding, _ in members)
         self.gradients: dict[Tensor, Tensor] = {}
+        self._owners: list[ShardedModule] = []
         self.segments: list[Segment] = []
         for holding, start in members:
             parameter = holding.parameter
@@ -68,7 +69,15 @@ class Bucket:
             self.gradients[parameter] = gradient
             for owner in holding.owners:
                 owner.slot = Slot(gradient, self.await_weights)
+                self._owners.append(owner)
             self.segments += self._segments(holding, start - dp.rank * len(self.grad_shard))
+
+    def release(self) -> None:
+        """Makes the layers ordinary modules again, unless a newer optimizer has taken them."""
+        self.await_weights()
+        for owner in self._owners:
+            if owner.slot and owner.slot.await_weight == self.await_weights:
+                owner.slot = None
 
     def holds(self, parameter: Tensor) -> bool:
         return parameter.untyped_storage() is self.weights.untyped_storage()

@@ -1,5 +1,6 @@
 """The distributed optimizer."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -58,6 +59,8 @@ class DistributedOptimizer:
             Bucket([(trained[index], start) for index, start in plan.starts.items()], plan.size, state.dp)
             for plan in plan_buckets(entries, state.dp.size, bucket_size)
         ]
+        for bucket in self.buckets:
+            weakref.finalize(self, bucket.release).atexit = False
         self._reducer = GradientReducer(self.buckets, state)
         self._updates = torch.zeros((), dtype=torch.int64, device=state.device)
         # Ranks that drew different initial weights now agree.
@@ -91,12 +94,17 @@ class DistributedOptimizer:
             state = (bucket.weight_shard, bucket.remainder, bucket.grad_shard, bucket.exp_avg, bucket.exp_avg_sq)
             self._adamw_(*state, coefficients[bucket.decays])
             bucket.gather_weights()
+        self.zero_grad()
         for bucket in self.buckets:
-            bucket.grads.zero_()
             if not (self._overlap_gather and bucket.awaited_at_use):
                 bucket.await_weights()
-        self._reducer.reset()
         return norm
+
+    def zero_grad(self) -> None:
+        """Discards the gradients so far. `step` does this itself."""
+        self._reducer.reset()
+        for bucket in self.buckets:
+            bucket.grads.zero_()
 
     def synchronize(self) -> None:
         for bucket in self.buckets:

@@ -34,6 +34,7 @@ class GradientReducer:
         self.reset()
 
     def reset(self) -> None:
+        self._await_open()
         self._unfinished = [set(bucket.gradients) for bucket in self._buckets]
         self._unsent = len(self._buckets)
         self._norm: Tensor | None = None
@@ -43,8 +44,7 @@ class GradientReducer:
         if self._norm is None:
             while self._unsent:
                 self._send_next()
-            while self._open:
-                self._open.popleft().wait()
+            self._await_open()
             # Replicas' buckets are laid out alike, so their shards hold the same boxes.
             self._replicas.sum()
             squares = torch.zeros((), dtype=torch.float64, device=self._state.device)
@@ -66,6 +66,10 @@ class GradientReducer:
             # Always last bucket first: every rank must start its collectives in the same order.
             while self._unsent and not self._unfinished[self._unsent - 1]:
                 self._send_next()
+
+    def _await_open(self) -> None:
+        while self._open:
+            self._open.popleft().wait()
 
     def _send_next(self) -> None:
         if len(self._open) == _OPEN_REDUCTIONS:

@@ -19,8 +19,8 @@ def dtensor_state_dict(model: nn.Module, state: ParallelState, sharing: int = 1)
         raise ValueError("DTensors need a process group; without one, use sharded_state_dict")
     meshes: dict[int, DeviceMesh] = {1: state.mesh["dp", "tp"]}
     if 1 < sharing < state.tp.size:
-        shape = (state.pp.size, state.dp.size, state.tp.size // sharing, sharing)
-        mesh = init_device_mesh(state.device.type, shape, mesh_dim_names=("pp", "dp", "kv", "sharing"))
+        sizes = (state.pp.size, state.dp.size, state.tp.size // sharing, sharing)
+        mesh = init_device_mesh(state.device.type, sizes, mesh_dim_names=("pp", "dp", "kv", "sharing"))
         meshes[sharing] = mesh["dp", "kv", "sharing"]
 
     shards, tensors = sharded_state_dict(model, state), {}

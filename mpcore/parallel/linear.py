@@ -14,7 +14,12 @@ from mpcore.parallel.regions import gather_tokens, sum_terms
 from mpcore.parallel.sharding import ALIGNMENT, Piece, ShardedModule, replicated, share_of
 from mpcore.parallel.state import Axis, ParallelState
 
-Remake = Callable[[], Tensor]
+
+class Remake(NamedTuple):
+    """A layer's input as `function(source)`, where backward keeps `source` anyway."""
+
+    function: Callable[[Tensor], Tensor]
+    source: Tensor
 
 
 class _Linear(torch.autograd.Function):
@@ -22,8 +27,8 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: ShardedModule, row: bool, remake: Remake | None
     ) -> Tensor:
-        ctx.save_for_backward(None if remake else x, weight)
-        ctx.layer, ctx.row, ctx.remake = layer, row, remake
+        ctx.save_for_backward(remake.source if remake else x, weight)
+        ctx.layer, ctx.row, ctx.remake = layer, row, remake and remake.function
         if not row:
             return F.linear(gather_tokens(x, layer.state).wait(), weight, bias)
         out = sum_terms(F.linear(x, weight), layer.state).wait()
@@ -37,8 +42,7 @@ class _Linear(torch.autograd.Function):
         grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
         # Each collective runs beside work that does not need it.
         all_grad = gather_tokens(grad, state) if ctx.row else Pending(grad)
-        if x is None:
-            x, ctx.remake = ctx.remake(), None
+        x = ctx.remake(x) if ctx.remake else x
         all_x = Pending(x) if ctx.row else gather_tokens(x, state)
         grad = all_grad.wait()
         grad_x = Pending(grad @ weight) if ctx.row else sum_terms(grad @ weight, state)
@@ -112,7 +116,7 @@ class ColumnParallelLinear(ShardedModule):
         self.set_initialization(init_std, draw=initialize)
 
     def forward(self, x: Tensor, remake: Remake | None = None) -> Tensor:
-        """Given `remake`, backward calls it to get `x` again, and `x` is not kept."""
+        """Given `remake`, backward computes `x` again and does not keep it."""
         return linear(x, self, self.bias, remake=remake)
 
 

@@ -35,6 +35,8 @@ class _Chunks:
         """The loss. Given a `scale`, also the gradient of `x`; that of the weight is added to `grad_weight`."""
         state, weight = self.layer.state, self.layer.weight
         x = gather_tokens(x, state).wait()
+        if self.targets.shape != x.shape[:-1] or x.dim() != 2:
+            raise ValueError(f"the loss takes [tokens, hidden] and [tokens], not {x.shape} and {self.targets.shape}")
         grad_x = None if scale is None else torch.empty_like(x)
         losses = x.new_empty(len(x), dtype=torch.float32)
         count = -(-len(x) // self.kernels.loss_chunk_tokens)

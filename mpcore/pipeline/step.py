@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpcore.models import GPT
+from mpcore.models.gpt import GPT, check_batch
 from mpcore.parallel import IGNORED
 from mpcore.parallel.collectives import Pending, all_reduce
 from mpcore.pipeline.executor import execute
@@ -41,6 +41,7 @@ def forward_backward(
     `loss_function(logits, labels)` replaces the cross-entropy, and returns a micro batch's sum.
     Under `torch.no_grad()` only the forward passes run.
     """
+    check_batch(tokens, labels, sample_ids)
     state = model.state
     count, rows = micro_batching(len(tokens), micro_batch_size)
 

@@ -9,25 +9,27 @@ from mpcore.config import Config
 from mpcore.kernels import Kernels
 from mpcore.models import GPT
 from mpcore.parallel import ParallelState
+from mpcore.training.watchdog import Heartbeat
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def build_model(config: Config, initialize: bool, timeout_s: float | None = None) -> GPT:
-    """Every rank must call this. `timeout_s` replaces `train.timeout_s` as the limit of a collective."""
+def build_model(config: Config, initialize: bool, heartbeat: Heartbeat) -> GPT:
+    """Every rank must call this."""
     layout, train = config.parallel, config.train
-    state = ParallelState.create(
-        layout.tp,
-        layout.pp,
-        virtual_stages=layout.virtual_stages,
-        sequence_parallel=layout.sequence_parallel,
-        timeout_s=timeout_s or train.timeout_s,
-    )
+    with heartbeat.watched():  # a network that is set up wrongly hangs here
+        state = ParallelState.create(
+            layout.tp,
+            layout.pp,
+            virtual_stages=layout.virtual_stages,
+            sequence_parallel=layout.sequence_parallel,
+            timeout_s=heartbeat.collective_timeout_s or train.timeout_s,
+        )
     if train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    return GPT(
+    model = GPT(
         config.model,
         state,
         dtype=DTYPES[train.precision],
@@ -37,6 +39,8 @@ def build_model(config: Config, initialize: bool, timeout_s: float | None = None
         kernels=Kernels.select(state.device, compiles(config, state.device)),
         initialize=initialize,
     )
+    model.register_forward_hook(heartbeat.beat)
+    return model
 
 
 def compiles(config: Config, device: torch.device) -> bool:

@@ -34,7 +34,9 @@ def _check_and_launch(function: RankFunction, config: Config, nproc: int | None,
     job = find_job(config, nproc)
     check_fits(config, job.world_size, job.local_ranks, job.device, training)
     if not job.joined and job.world_size > 1:
-        Inputs.open(config)
+        inputs = Inputs.open(config)
+        if training:
+            inputs.training_data(config)
     return launch(function, config, job)
 
 
@@ -45,8 +47,7 @@ def _train_rank(config: Config, heartbeat: Heartbeat) -> None:
 def _evaluate_rank(config: Config, heartbeat: Heartbeat) -> None:
     inputs = Inputs.open(config)
     assert inputs.origin is not None
-    model = build_model(config, False, heartbeat.collective_timeout_s)
-    model.register_forward_hook(heartbeat.beat)
+    model = build_model(config, False, heartbeat)
     dc.load(model.sharded_state_dict(), inputs.origin.source)
     with heartbeat.watched():
         loss, by_source = validate(model, inputs.valid, config.train)

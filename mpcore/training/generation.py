@@ -46,7 +46,8 @@ def generate_text(
 
 
 def _decode(tokenizer: Tokenizer, prompt: list[int], tokens: Iterator[int]) -> Iterator[str]:
-    shown, waiting = prompt[-_CONTEXT_TOKENS:], []
+    shown = prompt[-_CONTEXT_TOKENS:]
+    waiting: list[int] = []
 
     def new_text() -> str:
         return tokenizer.decode(shown + waiting)[len(tokenizer.decode(shown)) :]

@@ -15,8 +15,8 @@ from mpcore.training.settings import check_same_model, open_origin
 @dataclass(frozen=True)
 class Inputs:
     origin: StoredModel | None
+    resuming: bool
     tokenizer: Tokenizer | None
-    train: Blend
     valid: dict[str, tuple[float, Blend]]
     """Each validation source alone, with its share."""
 
@@ -27,28 +27,34 @@ class Inputs:
         if origin:
             check_same_model(model, origin.config, origin.name, resuming)
             origin.check_sequence_length(train.seq_length)
-            if resuming and not origin.has_optimizer:
-                raise CheckpointError(f"{origin.name} has weights but no optimizer state; use it as train.init_from")
-        names = [*_weights(data.train), *_weights(data.valid)]
+        weights = _weights(data.valid)
+        if data.valid and not weights:
+            raise ConfigError("data.valid needs a source with a weight above 0")
+        names = [*_weights(data.train), *weights]
         tokenizer = resolve_tokenizer(data.tokenizer, origin.tokenizer if origin else None, names)
         if tokenizer and tokenizer.vocab_size > model.vocab_size:
             raise ConfigError(
                 f"the tokenizer {tokenizer.name} has {tokenizer.vocab_size} ids, "
                 f"more than model.vocab_size={model.vocab_size}"
             )
+        total = sum(weights.values())
+        valid = {name: (weight / total, _blend(config, name, tokenizer, True)) for name, weight in weights.items()}
+        return cls(origin, resuming, tokenizer, valid)
 
-        def blend(sources: str | Mapping[str, float], validation: bool) -> Blend:
-            sizes = {"seq_length": train.seq_length, "seed": train.seed, "vocab_size": model.vocab_size}
-            return Blend(sources, tokenizer=tokenizer, validation=validation, **sizes)
+    def training_data(self, config: Config) -> Blend:
+        """The blend at its start. It refuses an origin that training cannot resume from."""
+        blend = _blend(config, config.data.train, self.tokenizer, False)
+        if self.origin and self.resuming:
+            if not self.origin.has_optimizer:
+                raise CheckpointError(f"{self.origin.name} has no optimizer state; use it as train.init_from")
+            if "data" in self.origin.source.values:
+                copy(blend).load_state_dict(self.origin.source.values["data"])
+        return blend
 
-        weights = _weights(data.valid)
-        if data.valid and not weights:
-            raise ConfigError("data.valid needs a source with a weight above 0")
-        valid = {name: (weight / sum(weights.values()), blend(name, True)) for name, weight in weights.items()}
-        training = blend(data.train, False)
-        if origin and resuming and "data" in origin.source.values:
-            copy(training).load_state_dict(origin.source.values["data"])  # refuses what cannot be resumed
-        return cls(origin, tokenizer, training, valid)
+
+def _blend(config: Config, sources: str | Mapping[str, float], tokenizer: Tokenizer | None, validation: bool) -> Blend:
+    sizes = {"seq_length": config.train.seq_length, "seed": config.train.seed, "vocab_size": config.model.vocab_size}
+    return Blend(sources, tokenizer=tokenizer, validation=validation, **sizes)
 
 
 def _weights(sources: str | Mapping[str, float] | None) -> dict[str, float]:

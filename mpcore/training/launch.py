@@ -101,6 +101,7 @@ def _run_local_ranks(function: RankFunction, config: Config, world_size: int) ->
                     os.kill(process.pid, signal.SIGUSR1)
 
         try:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the ranks inherit this, until they can stop in good order
             for process in ranks:
                 process.start()
             for number in STOP_SIGNALS:
@@ -126,6 +127,8 @@ def _await_ranks(ranks: Sequence[BaseProcess]) -> int:
     for rank, process in enumerate(ranks):
         if process.exitcode is not None and process.exitcode < 0:
             name = signal.Signals(-process.exitcode).name
+            if name == "SIGUSR1":
+                raise JobError("stopped by a signal, outside the training loop")
             hint = ", which is also how the system ends a process when memory runs out" * (name == "SIGKILL")
             raise JobError(f"rank {rank} was ended by {name}{hint}")
     return int(any(process.exitcode != 0 for process in ranks))
@@ -155,7 +158,10 @@ def _adopt_slurm_step() -> None:
     if "RANK" in env or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return
     if "MASTER_ADDR" not in env:
-        hosts = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True)
+        try:
+            hosts = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise JobError(f"cannot ask Slurm for the job's first host; set MASTER_ADDR to it ({error})") from None
         env["MASTER_ADDR"] = hosts.split()[0]
     env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000))
     env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from mpcore import dist_checkpointing as dc
 from mpcore.config import Config, ModelConfig
+from mpcore.data import Blend
 from mpcore.errors import CheckpointError, MpcoreError
 from mpcore.interop.stored import TOKENIZER_FILES
 from mpcore.models import GPT
@@ -16,9 +17,11 @@ logger = logging.getLogger(__name__)
 
 
 class Persistence:
-    def __init__(self, config: Config, model: GPT, optimizer: DistributedOptimizer, inputs: Inputs) -> None:
+    def __init__(
+        self, config: Config, model: GPT, optimizer: DistributedOptimizer, inputs: Inputs, data: Blend
+    ) -> None:
         self._config, self._model, self._optimizer, self._inputs = config, model, optimizer, inputs
-        saves = config.checkpoint
+        self._data, saves = data, config.checkpoint
         self._series = dc.CheckpointSeries(config.checkpoint_dir, saves.keep, saves.keep_every, saves.format)
         self._files: dict[str, bytes] = {}
 
@@ -77,10 +80,10 @@ class Persistence:
         check_same_model(self._config.model, ModelConfig.parse(values["config"]["model"]), name, resuming=True)
         self._load(self._optimizer.sharded_state_dict(), source)
         if "data" in values:
-            self._inputs.train.load_state_dict(values["data"])
+            self._data.load_state_dict(values["data"])
         logger.info("Resuming after step %d, from %s.", values["step"], name)
         for change in differences(values["config"], self._config.model_dump(mode="json")):
-            logger.info("  changed %s", change)
+            logger.info("  changed %s%s", change, " (no effect on a resume)" * change.startswith("train.init_from"))
         return values["step"], values.get("tokens", 0)
 
     def _load(self, shards: dict[str, Any], source: dc.Source) -> None:

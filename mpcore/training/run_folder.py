@@ -5,7 +5,9 @@ import json
 import logging
 import math
 import os
+import shutil
 from collections.abc import Iterable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ logger = logging.getLogger(__name__)
 class RunFolder:
     def __init__(self, path: str) -> None:
         """Takes the lock, which the system releases however this process ends. It changes no file yet."""
-        self.path = Path(path).expanduser()
+        self.path = Path(path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._metrics = (self.path / "metrics.jsonl").open("ab+")
@@ -34,6 +36,13 @@ class RunFolder:
 
     def begin(self, config: Config, step: int) -> None:
         """Drops the lines after `step`, whose steps are about to run again."""
+        if step == 0 and os.fstat(self._metrics.fileno()).st_size:
+            # The cause may be a mistyped checkpoint.dir or a disk that is not mounted.
+            copy = next(path for n in count(1) if not (path := self.path / f"metrics.{n}.jsonl").exists())
+            shutil.copyfile(self._metrics.name, copy)
+            logger.warning(
+                "No checkpoint in %s: starting at step 1. Earlier metrics are in %s.", config.checkpoint_dir, copy
+            )
         write_config(config, self.path / "config.yaml")
         self._metrics.seek(0)
         self._metrics.truncate(sum(len(line) for line in _lines_up_to(self._metrics, step)))

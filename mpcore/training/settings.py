@@ -52,6 +52,12 @@ def open_origin(train: TrainConfig, checkpoint_dir: str, model: ModelConfig | No
         if latest := find_latest(checkpoint_dir):
             stored = open_model(latest)
             list(stored.source.files.values())
+            began_from = stored.source.values.get("config", {}).get("train", {}).get("resume_from")
+            if train.resume_from not in (None, began_from):
+                raise ConfigError(
+                    f"train.resume_from cannot apply, since this run has its own checkpoint in {checkpoint_dir}. "
+                    "Use a new output_dir to roll back or branch, or leave the key out to go on."
+                )
             return Origin(stored, resuming=True)
     name = train.resume_from or train.init_from
     return Origin(open_model(name, model), bool(train.resume_from)) if name else None

@@ -5,7 +5,7 @@ import math
 import torch
 
 from mpcore.config import Config, ParallelConfig
-from mpcore.data import DEMO
+from mpcore.data import DEMO, Blend
 from mpcore.models import GPT
 from mpcore.models.stages import split_layers
 from mpcore.parallel import ParallelState
@@ -17,7 +17,9 @@ from mpcore.training.memory import gibibytes, rank_memory
 _SOURCES_SHOWN = 20
 
 
-def summarize(config: Config, state: ParallelState, inputs: Inputs, step: int, peak: Peak) -> dict[str, list[str]]:
+def summarize(
+    config: Config, state: ParallelState, inputs: Inputs, data: Blend, step: int, peak: Peak
+) -> dict[str, list[str]]:
     model, train, saves = config.model, config.train, config.checkpoint
     whole = GPT(model, ParallelState.unconnected(ParallelConfig(), 1, 0, torch.device("meta")))
     parameters = sum(math.prod(shard.global_shape) for shard in whole.sharded_state_dict().values())
@@ -26,7 +28,8 @@ def summarize(config: Config, state: ParallelState, inputs: Inputs, step: int, p
         stages = split_layers(model, train.seq_length, state.pp.size, state.chunks)
         layout.append(f"layers in each stage: {' '.join(str(len(layers)) for layers in stages)}")
     memory = max((rank_memory(config, state.world.size, rank) for rank in range(state.pp.size)), key=sum)
-    mode = "compiled" if compiles(config, state.device) else "eager"
+    mode = "Triton kernels" if state.device.type == "cuda" else "torch operations"
+    mode += ", compile on" if compiles(config, state.device) else ", compile off"
     return {
         "Model": [
             f"{_rounded(parameters)} parameters: {model.num_layers} layers, hidden {model.hidden_size}, "
@@ -38,7 +41,7 @@ def summarize(config: Config, state: ParallelState, inputs: Inputs, step: int, p
             f"MFU is against {peak.flops / 1e12:.3g} TFLOP/s a rank ({peak.basis})"
         ],
         "Batch": [f"{train.global_batch_size} x {train.seq_length} tokens, for {train.steps} steps"],
-        "Data": _data_lines(inputs, max(train.steps - step, 0) * train.global_batch_size),
+        "Data": _data_lines(inputs, data, max(train.steps - step, 0) * train.global_batch_size),
         "Memory": [
             f"{gibibytes(memory.state)} of state and at least {gibibytes(memory.activations)} of activations "
             "on the fullest rank"
@@ -52,8 +55,8 @@ def summarize(config: Config, state: ParallelState, inputs: Inputs, step: int, p
     }
 
 
-def _data_lines(inputs: Inputs, samples: int) -> list[str]:
-    plans = sorted(inputs.train.describe(samples), key=lambda plan: -plan.epochs)
+def _data_lines(inputs: Inputs, data: Blend, samples: int) -> list[str]:
+    plans = sorted(data.describe(samples), key=lambda plan: -plan.epochs)
     lines = [
         f"{'the demo, not your data (the source of the Python library)' if plan.name == DEMO else plan.name}: "
         f"{_rounded(plan.tokens)} tokens, {plan.share:.1%} of samples, {plan.epochs:.2f} epochs"

@@ -35,8 +35,8 @@ class Trainer:
     def __init__(self, config: Config, heartbeat: Heartbeat | None = None) -> None:
         self.config, self.heartbeat = config, heartbeat or Heartbeat()
         self.inputs = Inputs.open(config)
-        self.model = build_model(config, self.inputs.origin is None, self.heartbeat.collective_timeout_s)
-        self.model.register_forward_hook(self.heartbeat.beat)
+        self.data = self.inputs.training_data(config)
+        self.model = build_model(config, self.inputs.origin is None, self.heartbeat)
         self.state = self.model.state
         self.optimizer = DistributedOptimizer(
             self.model, self.state, config.optimizer, kernels=self.model.kernels, overlap_gather=True
@@ -51,13 +51,13 @@ class Trainer:
             StopRequests(config.train.time_limit_s) as stops,
             closing(Display(quiet=not first_rank)) as display,
             closing(RunFolder(config.output_dir)) if first_rank else nullcontext() as folder,
-            Persistence(config, self.model, self.optimizer, self.inputs) as persistence,
+            Persistence(config, self.model, self.optimizer, self.inputs, self.data) as persistence,
         ):
             self.step, self.tokens = persistence.restore()
             if self.step >= config.train.steps:
                 logger.info("The run is complete. Raise train.steps to go on, or use another output_dir to start anew.")
                 return
-            display.summary(summarize(config, self.state, self.inputs, self.step, self.peak))
+            display.summary(summarize(config, self.state, self.inputs, self.data, self.step, self.peak))
             persistence.check_destination(self.step)
             if folder:
                 folder.begin(config, self.step)
@@ -69,7 +69,7 @@ class Trainer:
 
     def _loop(self, stops: StopRequests, display: Display, folder: RunFolder | None, persistence: Persistence) -> None:
         train, dp = self.config.train, self.state.dp
-        with closing(Loader(self.inputs.train, train.global_batch_size, dp_rank=dp.rank, dp_size=dp.size)) as batches:
+        with closing(Loader(self.data, train.global_batch_size, dp_rank=dp.rank, dp_size=dp.size)) as batches:
             last = False
             while not last:
                 started = time.perf_counter()
@@ -129,7 +129,7 @@ class Trainer:
         if self._skipped >= self.config.train.max_skipped_steps:
             raise DivergedError(
                 f"{self._skipped} steps in a row, up to step {self.step}, had a non-finite gradient. "
-                "Lower optimizer.lr, or roll back with train.resume_from."
+                "Lower optimizer.lr, or roll back with train.resume_from and a new output_dir."
             )
 
     def _due(self, every: int, last: bool) -> bool:

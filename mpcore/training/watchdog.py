@@ -7,7 +7,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
@@ -20,6 +20,11 @@ _COMPILERS = ("torch/_dynamo/convert_frame", "torch/_inductor/compile_fx", "trit
 _PACKAGE = str(Path(__file__).parents[1])
 _WAITING = "waiting in "
 _BROKEN_LINK = ("gloo", "NCCL", "Connection")
+_ADVICE = {
+    ("MemoryError", "out of memory", "can't allocate memory"): "ran out of memory. Lower train.micro_batch_size, "
+    "set train.recompute=full, or use more ranks with a larger parallel.tp or parallel.pp.",
+    ("InvalidCxxCompiler",): "found no C++ compiler. Install one, or set train.compile=false.",
+}
 
 
 class Heartbeat:
@@ -69,8 +74,11 @@ class Watchdog:
         self._finished.set()
         if isinstance(error, MpcoreError):
             self._end(str(error))
-        if isinstance(error, KeyboardInterrupt):
-            self._end("interrupted")
+        if isinstance(error, KeyboardInterrupt | BrokenPipeError):
+            self._end("interrupted" if isinstance(error, KeyboardInterrupt) else "the output was closed")
+        for signs, advice in _ADVICE.items():
+            if any(sign in f"{type(error).__name__} {error}" for sign in signs):
+                self._end(f"rank {self._rank} {advice}\n{str(error).partition(chr(10))[0]}")
         if isinstance(error, RuntimeError) and any(word in str(error) for word in _BROKEN_LINK):
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
             self._end(f"rank {self._rank} lost its connection", _place(frames[::-1]), f"\nIts error: {error}")
@@ -143,7 +151,8 @@ class Watchdog:
 
 
 def _report(message: str) -> None:
-    sys.stdout.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
     print(f"Error: {message}", file=sys.stderr, flush=True)
 
 

@@ -3,9 +3,11 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -118,3 +120,31 @@ def test_ranks_do_not_outlive_a_killed_launcher(running):
     launcher.kill()
     launcher.communicate(timeout=120)  # returns once every rank has closed its output
     assert len(ranks) == 2
+
+
+def test_a_missing_compiler_is_named(tmp_path):
+    environment = ON_CPU | {"CXX": "/no/such/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    result = python(*TRAIN, f"output_dir={tmp_path}", "train.compile=true", env=environment)
+    assert result.returncode == 1 and "train.compile=false" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_srun_tasks_join_one_job(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_JOB_ID": "7"}
+    step |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+    def task(rank):
+        return python(
+            *TRAIN, f"output_dir={tmp_path}", env=ON_CPU | step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(task, "01")
+    assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr + second.stderr
+    assert "DP 2" in first.stdout and len(metrics(tmp_path)) == 6
+
+
+def test_kills_at_random_moments_lose_nothing():
+    result = python(CONFIG.parents[1] / "scripts/kill_while_saving.py", 3)
+    assert result.returncode == 0 and "equals an unbroken one" in result.stdout, result.stderr

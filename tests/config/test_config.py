@@ -73,6 +73,10 @@ def test_a_path_stays_as_typed_and_survives_the_resolved_config(load, tmp_path, 
     assert load_config(tmp_path / "resolved.yaml") == config
 
 
+def test_a_tilde_is_the_home_folder(load):
+    assert load(CLEAN, "output_dir=~/run").checkpoint_dir == f"{Path.home()}/run/checkpoints"
+
+
 def test_extends_is_relative_to_its_file_and_replaces_a_blend(load, tmp_path):
     (tmp_path / "bases").mkdir()
     (tmp_path / "bases/first.yaml").write_text(CLEAN, "utf-8")
@@ -104,6 +108,7 @@ def test_extends_is_relative_to_its_file_and_replaces_a_blend(load, tmp_path):
         (CLEAN + "train:\n  seed: 1\n", None, "line 8: duplicate key 'train'"),
         (CLEAN.replace("  steps", "\tsteps"), None, "line 3"),
         (CLEAN.encode("cp1252"), None, "is not UTF-8 text"),
+        (CLEAN.replace("steps: ", "seed: 1\n  steps:\xa0"), None, "no-break space"),
         ("extends: run.yaml", None, "extends itself"),
         ("extends: gone.yaml", None, "gone.yaml: No such file"),
         ("- a\n- b", None, "must hold keys with values"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from mpcore import ColumnParallelLinear, DistributedOptimizer, ParallelState, RowParallelLinear
+from mpcore import ColumnParallelLinear, DistributedOptimizer, ParallelState, RowParallelLinear, forward_backward
 from mpcore import dist_checkpointing as dc
 from mpcore.parallel import sharded_state_dict
 from mpcore.parallel.regions import own_tokens
@@ -161,6 +161,10 @@ def test_misuse_is_an_error():
     job = Job(LLAMA)
     model, optimizer = build(job)
     batch = next(job.batches())
+    with pytest.raises(ValueError, match="same shape"):
+        forward_backward(model, batch[0], batch[1][:-1])
+    with pytest.raises(ValueError, match="same shape"):
+        model(batch[0], batch[1][:, :-1])
     run_batch(job, model, optimizer, batch)
     with pytest.raises(RuntimeError, match="after gradients were reduced"):
         run_batch(job, model, optimizer, batch)
@@ -171,7 +175,7 @@ def test_misuse_is_an_error():
         DistributedOptimizer(model, model.state)
 
 
-def test_a_second_optimizer_takes_over_and_the_first_is_freed():
+def test_a_second_optimizer_takes_over_and_the_first_is_freed(deterministic):
     job = Job(LLAMA)
     (model, first), (control, expected) = build(job), build(job)
     second = DistributedOptimizer(model, model.state, OPTIMIZER)
@@ -182,3 +186,25 @@ def test_a_second_optimizer_takes_over_and_the_first_is_freed():
     del first
     gc.collect()
     assert moments() is None
+    assert model.embedding.slot is not None
+    del second
+    gc.collect()
+    tokens, labels, _ = (x.to(model.state.device) for x in next(job.batches()))
+    loss = model(tokens, labels)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_zero_grad_discards_a_batch(ranks):
+    def gradients(discard):
+        job = Job(LLAMA)
+        model, optimizer = build(job)
+        first, second, _ = job.batches()
+        if discard:
+            run_batch(job, model, optimizer, first)
+            optimizer.zero_grad()
+        run_batch(job, model, optimizer, second)
+        return boxes(optimizer.sharded_gradients())
+
+    assert_identical(assemble(ranks(2, gradients, True)), assemble(ranks(2, gradients, False)))

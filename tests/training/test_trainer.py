@@ -10,16 +10,14 @@ from mpcore import Trainer
 from mpcore import dist_checkpointing as dc
 from mpcore.data import Loader
 from mpcore.errors import CheckpointError, ConfigError, DataError, DivergedError, JobError
+from mpcore.training import commands
 from mpcore.training.run_folder import RunFolder
 from tests.training.runs import config_for, metrics, train
 
 RESULTS = ("step", "loss", "grad_norm", "lr", "tokens", "valid_loss")
 
 
-@pytest.fixture(autouse=True)
-def restore_determinism():
-    yield
-    torch.use_deterministic_algorithms(False)
+pytestmark = pytest.mark.usefixtures("deterministic")  # which also undoes the trainer's own setting
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +103,7 @@ def test_a_new_peak_rate_is_used_logged_and_listed(finished, tmp_path, capsys):
     [
         ("model.num_layers=2", ConfigError, "model.num_layers: 3 -> 2"),
         ("model.rope_theta=5000", ConfigError, "model.rope_theta: 10000.0 -> 5000.0"),
+        ("train.resume_from=elsewhere", ConfigError, "Use a new output_dir"),
         ("train.seed=1", DataError, "seed"),
         ("train.seq_length=16", DataError, "seq_length"),
     ],
@@ -146,8 +145,8 @@ def test_a_hugging_face_llama_starts_from_the_loss_that_transformers_gives(ranks
         return F.cross_entropy(logits.flatten(0, 1), torch.from_numpy(batch.labels).flatten()).item()
 
     shutil.rmtree(tmp_path / "llama")  # the run's own checkpoint now gives the architecture
-    inputs = Trainer(config_for(tmp_path / "run", *settings)).inputs
-    expected = {"loss": their_loss(inputs.train, 5), "valid_loss": their_loss(inputs.valid["demo"][1], 7)}
+    trainer = Trainer(config_for(tmp_path / "run", *settings))
+    expected = {"loss": their_loss(trainer.data, 5), "valid_loss": their_loss(trainer.inputs.valid["demo"][1], 7)}
     assert metrics(tmp_path / "run", *expected) == [pytest.approx(expected, rel=1e-5)]
 
 
@@ -171,6 +170,18 @@ def test_every_0_saves_nothing_and_says_so(tmp_path, capsys):
     train(tmp_path, "checkpoint.every=0", "train.steps=1")
     assert "nothing will be saved" in capsys.readouterr().out
     assert not (tmp_path / "checkpoints").exists()
+
+
+def test_a_start_without_the_checkpoints_keeps_the_old_metrics(finished, tmp_path):
+    shutil.copy(finished / "metrics.jsonl", tmp_path)
+    train(tmp_path, "train.steps=1")
+    assert (tmp_path / "metrics.1.jsonl").read_bytes() == (finished / "metrics.jsonl").read_bytes()
+    assert metrics(tmp_path, "step") == [{"step": 1}]
+
+
+def test_evaluation_needs_neither_the_training_data_nor_its_length(finished, capsys):
+    assert commands.evaluate(config_for(finished, "data.train=/gone", "train.seq_length=20"), 1) == 0
+    assert "perplexity" in capsys.readouterr().out
 
 
 def test_a_second_job_on_one_folder_is_refused(tmp_path):

@@ -16,7 +16,7 @@ def _adamw(
     exp_avg: tl.tensor,
     exp_avg_sq: tl.tensor,
     coefficients: tl.tensor,
-    size: int,
+    size: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     # In the order of `Coefficients`.
