@@ -54,6 +54,7 @@ CASES = {
     "dcp_to_torch_save": ("dcp", to_torch_save),
     "dcp to zarr": ("dcp", to("zarr")),
     "zarr to zarr at TP 4": ("zarr", to("zarr", layout={"tp": 4})),
+    "zarr to zarr at TP 8": ("zarr", to("zarr", layout={"tp": 8})),
     "zarr to torch": ("zarr", to("torch")),
     "zarr to hf": ("zarr", to("hf")),
     "zarr to hf in bf16": ("zarr", to("hf", dtype="bf16")),

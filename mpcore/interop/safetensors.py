@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from io import FileIO
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from mpcore.dist_checkpointing import Source, TensorInfo
 from mpcore.dist_checkpointing.boxes import Box, corner, extent, slabs, volume, whole
 from mpcore.dist_checkpointing.group import Group
 from mpcore.dist_checkpointing.memory import BufferPool, as_tensor, shaped
-from mpcore.dist_checkpointing.stores import LocalStore
+from mpcore.dist_checkpointing.stores import PAGE, LocalStore
 from mpcore.errors import CheckpointError
 from mpcore.interop.files import RawFiles, blaming, bytes_of, read_json
 from mpcore.interop.stream import size_of
@@ -90,25 +90,33 @@ def _write_file(source: Source, keys: Sequence[str], path: Path) -> None:
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
-    buffers = BufferPool(_PIECE_BYTES)
+    buffers = BufferPool(_PIECE_BYTES + PAGE)
 
     def write_piece(job: tuple[str, Box, int]) -> None:
-        key, box, start = job
-        dtype = source.tensors[key].dtype
+        key, box, offset = job
+        dtype, start = source.tensors[key].dtype, len(header) + offset
         with buffers.borrow() as buffer:
-            piece = as_tensor(shaped(buffer, extent(box), dtype), dtype)
+            piece = as_tensor(shaped(buffer[start % PAGE :], extent(box), dtype), dtype)
             source.read(key, corner(box), piece)
-            _write_at(file, bytes_of(piece), len(header) + start)
+            content = bytes_of(piece)
+            first = min(-start % PAGE, len(content))
+            last = len(content) - (len(content) - first) % PAGE
+            for descriptor, low, high in ((cached, 0, first), (direct, first, last), (cached, last, len(content))):
+                _write_at(descriptor, content[low:high], start + low)
 
-    with path.open("xb", buffering=0) as file:
-        _write_at(file, memoryview(header), 0)
+    with ExitStack() as files:
+        direct = cached = files.enter_context(path.open("xb")).fileno()
+        if LocalStore(str(path.parent)).direct:  # whole pages go past the page cache, as a checkpoint's do
+            with suppress(OSError):
+                os.posix_fallocate(cached, 0, len(header) + end)
+                direct = os.open(path, os.O_WRONLY | os.O_DIRECT)
+                files.callback(os.close, direct)
+        _write_at(cached, memoryview(header), 0)
         Group(alone=True).run(write_piece, jobs)
-        os.fsync(file.fileno())
+        os.fsync(cached)
 
 
-def _write_at(file: FileIO, content: memoryview, start: int) -> None:
+def _write_at(descriptor: int, content: memoryview, start: int) -> None:
     done = 0
     while done < len(content):
-        done += os.pwrite(file.fileno(), content[done:], start + done)
-    if hasattr(os, "posix_fadvise"):  # starts the disk now, where the last fsync would leave it idle until then
-        os.posix_fadvise(file.fileno(), start, done, os.POSIX_FADV_DONTNEED)
+        done += os.pwrite(descriptor, content[done:], start + done)

@@ -131,6 +131,7 @@ def test_an_architecture_of_no_family_is_refused_by_name(tmp_path):
 
 def test_a_large_export_is_sharded_with_an_index(tmp_path, llama, monkeypatch):
     monkeypatch.setattr("mpcore.interop.safetensors.SHARD_BYTES", 12_000)
+    monkeypatch.setattr("mpcore.interop.safetensors._PIECE_BYTES", 9_000)
     convert(str(llama), str(tmp_path / "out"), "hf")
     index, weights = json.loads((tmp_path / "out" / INDEX).read_text()), stored_weights(llama)
     assert len(set(index["weight_map"].values())) > 3
