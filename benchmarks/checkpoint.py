@@ -9,6 +9,7 @@ dropped, and are checked against the saved values.
 """
 
 import os
+import random
 import re
 import shutil
 import sys
@@ -59,7 +60,7 @@ class Stopwatch:
     def report(self) -> None:
         for task, runs in self.seconds.items() if dist.get_rank() == 0 else ():
             best = {contender: mean(sorted(times)[:3]) for contender, times in runs.items()}
-            for contender, seconds in best.items():
+            for contender, seconds in sorted(best.items()):
                 baselines = [name for name in ("DCP", "floor", "zarr-python") if name in best and name != contender]
                 ratios = "".join(f"{best[name] / seconds:8.2f}x {name}" for name in baselines)
                 print(f"{task:15}{contender:18}{seconds:8.4f} s {self.extra_mib[task, contender]:5} MiB{ratios}")
@@ -116,6 +117,11 @@ def contenders() -> dict:
     return table | {name: (partial(dc.save, format=name), dc.load) for name in FORMATS}
 
 
+def in_turn(table: dict, run: int) -> list:
+    """Another order in each run, since what one contender leaves in memory and on the disk affects the next."""
+    return random.Random(run).sample(list(table.items()), len(table))
+
+
 def timed_load(watch: Stopwatch, task: str, name: str, load, state: dict, path: Path) -> None:
     expected = [local(tensor).sum() for tensor in state.values()]
     for tensor in state.values():
@@ -147,14 +153,14 @@ def run_large(folder: Path, megabytes: int, runs: int) -> None:
             "Saver": lambda: saver.async_save(by_rows, path),
             "async_save": lambda: dc.async_save(by_rows, path),
         }
-        for _ in range(runs):
-            for name, (save, load) in table.items():
+        for run in range(runs):
+            for name, (save, load) in in_turn(table, run):
                 watch.measure("save", name, partial(save, by_rows, path))
                 timed_load(watch, "load", name, load, by_rows, path)
                 if name != "floor":
                     timed_load(watch, "resharded load", name, load, by_columns, path)
                 clear(path)
-            for name, start in pauses.items():
+            for name, start in in_turn(pauses, run):
                 watch.measure("async pause", name, start).result()
                 clear(path)
             watch.measure("async pause", "floor", copy_into_kept_buffers)
@@ -174,8 +180,8 @@ def run_small(folder: Path, count: int, runs: int) -> None:
 
     state = {f"w{index}": torch.rand(32, 32) for index in range(dist.get_rank(), count, RANKS)}
     watch, path = Stopwatch(), folder / "checkpoint"
-    for _ in range(runs):
-        for name, (save, load) in (contenders() | {"zarr-python": (zarr_save, zarr_load)}).items():
+    for run in range(runs):
+        for name, (save, load) in in_turn(contenders() | {"zarr-python": (zarr_save, zarr_load)}, run):
             watch.measure("save", name, partial(save, state, path))
             timed_load(watch, "load", name, load, state, path)
             clear(path)

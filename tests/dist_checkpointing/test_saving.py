@@ -174,6 +174,20 @@ def test_the_last_save_finishes_before_exit(tmp_path):
     assert dc.load_plain_tensors(tmp_path)["w"].all()
 
 
+def test_a_save_outlives_the_programs_process_groups(ranks, tmp_path):
+    def run():
+        own, released, original = rank(), threading.Event(), LocalStore.write_bulk
+        with mock.patch.object(LocalStore, "write_bulk", lambda *args: released.wait() and original(*args)):
+            future = dc.async_save(step_state(1), tmp_path / "c")
+            dist.destroy_process_group()
+            released.set()
+            future.result()
+        dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=own, world_size=2)
+
+    ranks(2, run)
+    assert restore_step(tmp_path / "c") == 1
+
+
 def test_a_saver_plans_again_when_one_ranks_state_changes(ranks, tmp_path):
     def run():
         with dc.Saver() as saver:
