@@ -40,6 +40,8 @@ class Persistence:
             raise CheckpointError(f"{origin.name} vanished while the job was starting")
         self._load({"main": self._optimizer.sharded_state_dict()["main"]}, origin.source)
         logger.info("Starting from the weights of %s.", origin.name)
+        if (theirs := origin.config.dropout) != (ours := self._config.model.dropout):
+            logger.info("They were trained with dropout %g; this run has model.dropout=%g.", theirs, ours)
         return 0, 0
 
     def check_destination(self, step: int) -> None:
