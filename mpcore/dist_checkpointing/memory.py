@@ -1,6 +1,7 @@
 """Host buffers, and moving bytes between them and tensors of any kind."""
 
 import mmap
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
@@ -14,14 +15,19 @@ from mpcore.dist_checkpointing.boxes import Box, Shape, corner, slabs, slices
 from mpcore.dist_checkpointing.tensors import LazyTensor, ShardedTensor, convert
 
 MIB = 1 << 20
+_MADV_WIPEONFORK = 18  # Linux's; Python has no name for it
 _RAW_TYPES = {1: "|u1", 2: "<i2", 4: "<i4", 8: "<i8", 16: "<c16"}
 
 
 def allocate(size: int) -> np.ndarray:
     """Page-aligned bytes that go back to the system when dropped."""
     pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)  # several times faster to touch for the first time
+    if sys.platform == "linux":
+        # Huge pages are several times faster to touch for the first time. Pages that a forked data loader shared would
+        # be copied at the next write: a second snapshot's worth of memory, and unsafe under direct I/O or a GPU's DMA.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with suppress(OSError):
+                pages.madvise(advice)
     return np.frombuffer(pages, np.uint8, size)
 
 
@@ -45,7 +51,8 @@ class BufferPool:
 
 
 def in_host_memory(data: Tensor | LazyTensor) -> TypeGuard[Tensor]:
-    return isinstance(data, Tensor) and data.is_cpu and not data.is_conj() and not data.is_neg()
+    """Whether `raw_array` shows its values. A subclass that wraps other tensors has no memory of its own."""
+    return isinstance(data, Tensor) and data.is_cpu and data.data_ptr() != 0 and not (data.is_conj() or data.is_neg())
 
 
 def raw_array(tensor: Tensor) -> np.ndarray:

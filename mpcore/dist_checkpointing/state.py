@@ -44,6 +44,8 @@ def shards_of(state: Any, rank: int, ignore: Globs = ()) -> list[ShardedTensor]:
         data = shard.data
         if isinstance(data, Tensor) and (data.is_meta or data.layout != torch.strided or hasattr(data, "device_mesh")):
             raise CheckpointError(f"{shard.key}: a shard's data cannot be a meta tensor, a sparse tensor or a DTensor")
+        if isinstance(data, Tensor) and data.numel() and not data.untyped_storage().nbytes():
+            raise CheckpointError(f"{shard.key}: its memory has been freed, as FSDP does with gathered weights")
         shards[id(shard)] = shard
     return list(shards.values())
 

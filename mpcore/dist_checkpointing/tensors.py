@@ -69,8 +69,11 @@ class ShardedTensor:
 
 def to_bfloat16(x: Tensor) -> Tensor:
     """Round fp32 to bf16 with ties away from zero, as the optimizer's split does. Every NaN becomes 0x7FC0."""
-    bits = torch.where(x != x, 0x7FC00000, x.view(torch.int32))
-    return ((bits + 0x8000) >> 16).to(torch.int16).view(torch.bfloat16)
+    if x.is_cpu and not torch.compiler.is_compiling():  # faster, but a compiler or a GPU may choose another NaN
+        bits = x.nan_to_num(torch.nan, torch.inf, -torch.inf).view(torch.int32)
+    else:
+        bits = torch.where(x != x, 0x7FC00000, x.view(torch.int32))
+    return bits.add_(0x8000).bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
 
 
 def convert(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from mpcore import dist_checkpointing as dc
 from mpcore.dist_checkpointing import plan
@@ -232,3 +233,22 @@ def test_gpu_tensors_from_a_side_stream(tmp_path, format):
             saver.wait()
             assert torch.equal(dc.load({"w": tensor}, tmp_path / str(step))["w"], expected)
             assert torch.equal(dc.load({"w": tensor.bfloat16()}, tmp_path / str(step))["w"], dc.to_bfloat16(expected))
+
+
+def test_a_tensor_that_wraps_another(tmp_path):
+    dc.save({"w": AsyncCollectiveTensor(torch.arange(4.0))}, tmp_path)
+    inner = torch.zeros(4)
+    dc.load({"w": AsyncCollectiveTensor(inner)}, tmp_path)
+    assert inner.tolist() == [0, 1, 2, 3]
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused(tmp_path):
+    freed = torch.ones(4)[1:]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(dc.CheckpointError, match="w: its memory has been freed"):
+        dc.save({"w": freed}, tmp_path)
+
+
+def test_every_nan_becomes_the_same_bf16():
+    nans = torch.tensor([0x7F800001, 0x7FFFFFFF, 0xFFC00000, 0xFFFFFFFF] * 25).to(torch.int32)  # vectors and a tail
+    assert dc.to_bfloat16(nans.view(torch.float32)).view(torch.int16).tolist() == [0x7FC0] * 100
