@@ -12,7 +12,7 @@ from typing import Literal
 from mpcore.dist_checkpointing.errors import DamagedCheckpointError
 from mpcore.dist_checkpointing.manifest import MANIFEST, SIZE_LIMIT, read_manifest
 from mpcore.dist_checkpointing.stores import Store, is_inside
-from mpcore.dist_checkpointing.torch_storage import METADATA
+from mpcore.dist_checkpointing.torch_storage import METADATA, VALUES
 from mpcore.errors import CheckpointError
 
 JOURNAL = ".unfinished"
@@ -26,15 +26,29 @@ def status(store: Store) -> Literal["complete", "unfinished", "dcp", "other", "a
         return "complete"
     if store.size(JOURNAL) is not None:
         return "unfinished"
-    if store.size(METADATA) is not None:
+    if store.size(METADATA) is not None and store.size(VALUES) is None:  # with both, ours has lost its manifest
         return "dcp"
     return "other" if store.entries() else "absent"
 
 
+def current(store: Store) -> Store:
+    """Where this folder's checkpoint lies: beside it, if an overwrite stopped between its two moves."""
+    if store.size(MANIFEST) is None:
+        with suppress(CheckpointError):  # a bucket has no siblings, and access may be limited to the folder itself
+            if all(store.sibling(suffix).size(MANIFEST) is not None for suffix in (_REPLACEMENT, _REPLACED)):
+                return store.sibling(_REPLACEMENT)
+    return store
+
+
 def begin(store: Store, names: Sequence[str], overwrite: bool) -> tuple[str, str]:
     """Prepare to write these files. Returns the suffix of the folder to write in, and the id of its journal."""
+    if current(store) is not store:
+        store.delete(read_manifest(store.sibling(_REPLACED)).sizes)  # what a move in an object store has left
+        _move_in(store)
     state = status(store)
     if state == "complete" and overwrite:
+        if store.is_link():
+            raise CheckpointError(f"cannot replace {store}: it is a link; give the folder that it points to")
         if foreign := set(store.entries()) - _tops([*read_manifest(store).sizes, *RESERVED]):
             raise CheckpointError(f"cannot replace {store}: it also holds {min(foreign)}, which mpcore did not write")
         remove(store.sibling(_REPLACEMENT))
@@ -65,8 +79,7 @@ def commit(staged: Store, store: Store, manifest: bytes) -> None:
     staged.delete([JOURNAL])
     if staged.root != store.root:
         store.move(store.sibling(_REPLACED), MANIFEST)
-        staged.move(store, MANIFEST)
-        remove(store.sibling(_REPLACED))
+        _move_in(store)
 
 
 def remove(store: Store) -> None:
@@ -88,6 +101,11 @@ def set_aside(store: Store) -> Store:
         number += 1
     store.move(target, MANIFEST)
     return target
+
+
+def _move_in(store: Store) -> None:
+    store.sibling(_REPLACEMENT).move(store, MANIFEST)
+    remove(store.sibling(_REPLACED))
 
 
 def _write_journal(store: Store, names: Sequence[str]) -> str:

@@ -45,10 +45,18 @@ class Group:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
+    def unregister(self) -> None:
+        """Leave torch's table of groups, and go on working.
+
+        torch names some new groups by that table's length, so a background thread must not be the one to change it.
+        """
         if self._gloo is not None:
-            with suppress(ValueError, AssertionError):  # the program has destroyed all groups already
+            with suppress(ValueError, AssertionError):  # it has left already
                 dist.destroy_process_group(self._gloo)
+
+    def close(self) -> None:
+        self.unregister()
+        if self._gloo is not None:
             last_reference, self._gloo = [self._gloo], None
             threading.Thread(target=last_reference.clear, daemon=False).start()  # gloo takes 10 to 20 ms to stop
 

@@ -34,7 +34,7 @@ class KeyReport(NamedTuple):
 
 def open_checkpoint(path: Location) -> StoredSource:
     """Open one checkpoint of mpcore's or of stock DCP. Not collective, and reads no tensors."""
-    store = open_store(path)
+    store = folder.current(open_store(path))
     match folder.status(store):
         case "complete":
             return Checkpoint(store)

@@ -37,6 +37,11 @@ class ObjectStore(Store):
         except (exceptions.BaseError, ValueError) as error:
             raise CheckpointError(f"cannot open {url}: {str(error).splitlines()[0]}") from error
 
+    def sibling(self, suffix: str) -> Store:
+        if not self._prefix:  # the name with a suffix would be another bucket, perhaps a stranger's
+            raise CheckpointError(f"cannot replace {self}: it is a whole bucket; save into a folder of it")
+        return super().sibling(suffix)
+
     @_as_os_errors()
     def _open(self, name: str, start: int, size: int) -> tuple[Reader, int]:
         try:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Self, TypedDict, Unpack
+from weakref import WeakValueDictionary
 
 from mpcore.dist_checkpointing import folder
 from mpcore.dist_checkpointing.group import Group
@@ -24,6 +25,7 @@ from mpcore.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 Files = Mapping[str, bytes]
+_writers: WeakValueDictionary[str, threading.Thread] = WeakValueDictionary()  # the last background save to each folder
 
 
 class Options(TypedDict, total=False):
@@ -92,7 +94,9 @@ class Saver:
                 future.set_exception(error)
 
         if self._take_snapshot(job):
-            threading.Thread(target=finish, name="checkpoint-save", daemon=False).start()
+            writer = threading.Thread(target=finish, name="checkpoint-save", daemon=False)
+            writer.start()
+            _writers[job.store.root] = writer
         else:
             finish()
         self._pending = future
@@ -105,6 +109,11 @@ class Saver:
             self._pending = None
             if error:
                 raise error
+
+    def check(self) -> None:
+        """Raise the failure of a save that has ended. Does not wait, and is not collective."""
+        if self._pending is not None and self._pending.done():
+            self.wait()
 
     def close(self) -> None:
         try:
@@ -125,6 +134,9 @@ class Saver:
         self, state: Any, path: Location, files: Files | None = None, ignore: Globs = (), overwrite: bool = False
     ) -> _Job:
         self.wait()
+        store = open_store(path)
+        if earlier := _writers.get(store.root):  # its files would pass for those of a killed save, and be removed
+            earlier.join()
 
         shards: list[ShardedTensor] = []
         described: list[ShardInfo] = []
@@ -144,7 +156,6 @@ class Saver:
             self._plan = make_plan(shards_by_rank, self._storage)
             return self._plan.ranks
 
-        store = open_store(path)
         if self.group.any(shards_changed):
             self._shards = self._snapshot = None
             self._rank_plan, self._shards = self.group.scatter(described, plan), described
@@ -217,8 +228,9 @@ def async_save(
 ) -> Future[None]:
     """As `save`, but returns once the tensors may be changed again. For repeated saves, a `Saver` pauses less."""
     saver = Saver(format, alone=alone)
+    saver.group.unregister()
     try:
         return saver.async_save(state, path, then=lambda _: saver.release(), **options)
-    except CheckpointError:
+    except Exception:
         saver.release()
         raise

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 def find_latest(path: Location) -> str | None:
     """The newest complete checkpoint, given a checkpoint, a series' folder or a run's folder. Not collective."""
-    store = open_store(path)
+    store = folder.current(open_store(path))
     if folder.status(store) in ("complete", "dcp"):
         return store.root
     for root in (store, store.child("checkpoints")):
@@ -78,6 +78,10 @@ class CheckpointSeries:
     def wait(self) -> None:
         """Wait for the save in progress, and raise its failure."""
         self._saver.wait()
+
+    def check(self) -> None:
+        """Raise the failure of a save that has ended. Cheap enough for every step, and not collective."""
+        self._saver.check()
 
     def close(self) -> None:
         """Wait, then free the buffers and the process group."""

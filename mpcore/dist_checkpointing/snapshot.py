@@ -30,11 +30,10 @@ class Snapshot:
         sizes = [volume(box) * shard.data.dtype.itemsize for shard, box in parts]
         starts = [0, *accumulate(size + -size % 64 for size in sizes)]
         buffer = allocate(starts.pop())
-        self._on_gpu = any(shard.data.device.type == "cuda" for shard, _ in parts)
-        if self._on_gpu:
-            # torch's own pinned allocator would round the size up to a power of two.
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, buffer.nbytes, 1))
-            weakref.finalize(self, _unpin, buffer).atexit = False
+        if gpu := next((shard.data.device for shard, _ in parts if shard.data.device.type == "cuda"), None):
+            with torch.cuda.device(gpu):  # torch's own pinned allocator would round the size up to a power of two
+                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, buffer.nbytes, 1))
+            weakref.finalize(self, _unpin, buffer, gpu).atexit = False
         self._arrays: list[np.ndarray] = []
         self.parts: list[Part] = []
         for (shard, box), start in zip(parts, starts, strict=True):
@@ -46,7 +45,7 @@ class Snapshot:
         def copy(index: int) -> None:
             copy_out(*parts[index], self._arrays[index], non_blocking=True)
 
-        group.run(copy, range(len(parts)), threads=1 if self._on_gpu else compute_threads())
+        group.run(copy, range(len(parts)), compute_threads())
         synchronize(shard for shard, _ in parts)
 
 
@@ -82,5 +81,6 @@ def available_memory() -> int:
     return min(room)
 
 
-def _unpin(buffer: np.ndarray) -> None:
-    torch.cuda.cudart().cudaHostUnregister(buffer.ctypes.data)
+def _unpin(buffer: np.ndarray, gpu: torch.device) -> None:
+    with torch.cuda.device(gpu):  # a background thread's device is GPU 0, where every rank would make a context
+        torch.cuda.cudart().cudaHostUnregister(buffer.ctypes.data)

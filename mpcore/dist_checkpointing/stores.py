@@ -136,8 +136,8 @@ class Store(ABC):
         """Move the folder. Where that takes several steps, the file `marker` arrives last and leaves first."""
         self._retry("move", "", lambda: self._move(target, marker))
 
-    def _retry(self, verb: str, name: str, action: Callable[[], T]) -> T:
-        delays = iter(RETRY_DELAYS_S)
+    def _retry(self, verb: str, name: str, action: Callable[[], T], again: bool = True) -> T:
+        delays = iter(RETRY_DELAYS_S if again else ())
         while True:
             try:
                 return action()
@@ -231,7 +231,8 @@ class LocalStore(Store):
             finally:
                 os.close(descriptor)
 
-        self._retry("sync", name, attempt)
+        # Linux reports a failed write-back once and drops the data, so a second try would succeed falsely.
+        self._retry("sync", name, attempt, again=False)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._nearest_folder()).free

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from mpcore.dist_checkpointing.manifest import Manifest
 
 METADATA = ".metadata"
-_VALUES = "values.distcp"
+VALUES = "values.distcp"
 _PAYLOAD = b"archive/data/0"
 
 
@@ -71,12 +71,12 @@ class TorchStorage(Storage):
                 blob = io.BytesIO()
                 torch.save(value, blob)
                 entries[key], paths[key] = dcp.BytesStorageMetadata(), path
-                places[dcp.MetadataIndex(key)] = _StorageInfo(_VALUES, values.tell(), values.write(blob.getvalue()))
+                places[dcp.MetadataIndex(key)] = _StorageInfo(VALUES, values.tell(), values.write(blob.getvalue()))
         metadata = dcp.Metadata(entries, paths, places, dcp.StorageMeta(), "1.0.0")
-        return {_VALUES: values.getvalue(), METADATA: pickle.dumps(metadata, protocol=4)}
+        return {VALUES: values.getvalue(), METADATA: pickle.dumps(metadata, protocol=4)}
 
     def metadata_names(self, layouts: Mapping[str, Layout]) -> list[str]:
-        return [METADATA, _VALUES]
+        return [METADATA, VALUES]
 
 
 def _leaves(node: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], Any]]:

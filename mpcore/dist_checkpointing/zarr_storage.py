@@ -10,7 +10,7 @@ import torch
 
 from mpcore.dist_checkpointing.boxes import Shape
 from mpcore.dist_checkpointing.storage import Layout, Storage, dtype_name
-from mpcore.dist_checkpointing.stores import is_inside
+from mpcore.dist_checkpointing.stores import folders_of, is_inside
 from mpcore.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class ZarrStorage(Storage):
 
     def check(self, layouts: Mapping[str, Layout]) -> None:
         super().check(layouts)
-        groups = _groups(layouts)
+        groups = folders_of(layouts)
         for key in layouts:
             if not is_inside(key) or "zarr.json" in key.split("/") or key in groups:
                 raise CheckpointError(f"{key!r} cannot name a zarr array; rename it, or save with format='torch'")
@@ -52,12 +52,8 @@ class ZarrStorage(Storage):
         return [*(f"{key}/zarr.json" for key in layouts), *_group_files(layouts)]
 
 
-def _groups(keys: Iterable[str]) -> set[str]:
-    return {key[:end] for key in keys if "/" in key for end, letter in enumerate(key) if letter == "/"}
-
-
 def _group_files(keys: Iterable[str]) -> list[str]:
-    return [*(f"{group}/zarr.json" for group in sorted(_groups(keys))), "zarr.json"]
+    return [f"{group}/zarr.json".lstrip("/") for group in sorted(folders_of(keys), reverse=True)]
 
 
 @lru_cache(maxsize=256)

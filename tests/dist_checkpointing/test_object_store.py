@@ -14,7 +14,8 @@ from werkzeug.serving import make_server
 
 from mpcore import dist_checkpointing as dc
 from mpcore.dist_checkpointing import stores
-from tests.dist_checkpointing.helpers import FORMATS, failure_of, resume, save_steps, step_state
+from mpcore.dist_checkpointing.object_store import ObjectStore
+from tests.dist_checkpointing.helpers import FORMATS, failure_of, restore_step, resume, save_steps, step_state
 
 
 @pytest.fixture(scope="module")
@@ -122,3 +123,29 @@ def test_lasting_failures_stop_and_lose_nothing(server, url, status):
 def test_a_missing_bucket_is_an_error(url):
     with pytest.raises(dc.CheckpointError, match="s3://absent/run"):
         resume("s3://absent/run")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_overwrite_that_stops_within_a_move_heals(url, format):
+    dc.save(step_state(1) | {"old": torch.ones(1)}, url, format)
+    delete = ObjectStore._delete
+
+    def failing(store, names):  # the old checkpoint has been copied away, and has lost only its manifest
+        if store.root == url and names != ["manifest.json"]:
+            raise PermissionError("denied")
+        delete(store, names)
+
+    with mock.patch.object(ObjectStore, "_delete", failing):
+        failure_of(dc.save, step_state(2), url, format, overwrite=True)
+    assert restore_step(url) == 2
+    dc.save(step_state(3), url, format, overwrite=True)
+    assert restore_step(url) == 3
+    assert stores.open_store(url.rpartition("/")[0]).entries() == ["my run é"]
+
+
+def test_a_whole_bucket_leads_to_no_other_bucket(server, url):
+    bucket, asked = url.rpartition("/")[0], set()
+    server.fails = lambda method, path: asked.add(path.split("/")[1])
+    dc.save(step_state(1), bucket)
+    assert "whole bucket" in str(failure_of(dc.save, step_state(2), bucket, overwrite=True))
+    assert (restore_step(bucket), asked) == (1, {bucket.removeprefix("s3://")})

@@ -230,3 +230,107 @@ def test_other_peoples_files_are_never_overwritten(tmp_path):
     with pytest.raises(dc.CheckpointError, match="also holds w"):
         dc.save({"v": torch.ones(1)}, tmp_path, overwrite=True)
     assert (tmp_path / "w").read_text() == "mine"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_intermediate_state_of_an_overwrite_loads_and_heals(tmp_path, monkeypatch, format):
+    root, copies = tmp_path / "run", []
+    dc.save(step_state(1), root / "c", format)
+
+    def copying(original):
+        def call(*args, **kwargs):
+            copies.append(shutil.copytree(root, tmp_path / str(len(copies))))
+            return original(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for function in ("rename", "replace", "unlink", "rmdir"):
+            patch.setattr(os, function, copying(getattr(os, function)))
+        dc.save(step_state(2), root / "c", format, overwrite=True)
+    assert ["c.replaced", "c.replacement"] in map(names_in, copies)
+    steps = [restore_step(copy / "c") for copy in copies]
+    assert [step for step, _ in itertools.groupby(steps)] == [1, 2]
+    for copy, step in zip(copies, steps, strict=True):
+        assert restore_step(dc.find_latest(copy / "c")) == step
+        assert "overwrite=True" in str(failure_of(dc.save, step_state(3), copy / "c"))
+        assert restore_step(copy / "c") == step
+        dc.save(step_state(3), copy / "c", format, overwrite=True)
+        assert (restore_step(copy / "c"), names_in(copy)) == (3, ["c"])
+
+
+def test_a_link_is_not_overwritten(tmp_path):
+    dc.save(step_state(1), tmp_path / "c")
+    (tmp_path / "latest").symlink_to("c")
+    assert "it is a link" in str(failure_of(dc.save, step_state(2), tmp_path / "latest", overwrite=True))
+    assert restore_step(tmp_path / "c") == 1
+
+
+def test_a_second_save_to_a_folder_waits_for_the_first(tmp_path):
+    path, released, original = tmp_path / "c", threading.Event(), LocalStore.write_bulk
+    join = threading.Thread.join
+
+    def releasing(thread, *args):
+        if thread.name == "checkpoint-save":
+            released.set()
+        join(thread, *args)
+
+    dc.save(step_state(1), path)
+    with mock.patch.object(LocalStore, "write_bulk", lambda *args: released.wait() and original(*args)):
+        first = dc.async_save(step_state(2), path, overwrite=True)
+        with mock.patch.object(threading.Thread, "join", releasing):
+            second = dc.async_save(step_state(3), path, overwrite=True)
+        waited = first.done()
+        released.set()
+        assert (waited, first.exception(), second.exception()) == (True, None, None)
+    assert (restore_step(path), names_in(tmp_path)) == (3, ["c"])
+
+
+def test_a_failed_sync_is_not_tried_again(tmp_path):
+    fsync, failed = os.fsync, []
+
+    def failing_once(descriptor):  # as Linux does after it has dropped the data
+        chunk = tmp_path / "c/w/c.0"
+        if not failed and chunk.exists() and os.path.samestat(os.fstat(descriptor), chunk.stat()):
+            failed.append(descriptor)
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        fsync(descriptor)
+
+    with mock.patch("os.fsync", failing_once), mock.patch.object(LocalStore, "direct", True):
+        assert "cannot sync" in str(failure_of(dc.save, {"w": torch.ones(1)}, tmp_path / "c"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failure_in_the_background_can_be_checked_for_without_waiting(tmp_path):
+    released = threading.Event()
+
+    def full(*_):
+        released.wait()
+        raise dc.CheckpointError("disk full")
+
+    with mock.patch.object(LocalStore, "write_bulk", full), dc.Saver() as saver:
+        future = saver.async_save(step_state(1), tmp_path / "c")
+        saver.check()
+        released.set()
+        future.exception()
+        assert "disk full" in str(failure_of(saver.check))
+
+
+def test_a_background_save_leaves_torchs_table_of_groups_alone(ranks, tmp_path):
+    def run():
+        released, original = threading.Event(), LocalStore.write_bulk
+        with mock.patch.object(LocalStore, "write_bulk", lambda *args: released.wait() and original(*args)):
+            future = dc.async_save(step_state(1), tmp_path / "c")
+            during = len(dist.distributed_c10d._world.pg_names)
+            released.set()
+            future.result()
+        return during - len(dist.distributed_c10d._world.pg_names)
+
+    assert ranks(2, run) == [0, 0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux's advice")
+def test_a_forked_process_shares_no_buffer():
+    program = "import os; from mpcore.dist_checkpointing.memory import allocate; b = allocate(9); b[:] = 1; "
+    program += "os.fork() or os._exit(int(b.sum())); print(os.wait()[1], b.sum())"
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=120).split() == [b"0", b"9"]

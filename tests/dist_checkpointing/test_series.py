@@ -5,6 +5,7 @@ import pytest
 from mpcore import dist_checkpointing as dc
 from mpcore.dist_checkpointing.stores import LocalStore
 from tests.dist_checkpointing.helpers import (
+    FORMATS,
     failure_of,
     flip_bit,
     names_in,
@@ -63,8 +64,9 @@ def test_a_damaged_newest_is_set_aside_and_its_step_saved_again(ranks, tmp_path,
     assert names_in(tmp_path) == ["step_00000002.damaged", "step_00000002.damaged-2", "step_00000003"]
 
 
-def test_a_lost_manifest_is_damage_and_is_reported(tmp_path, caplog):
-    save_steps(tmp_path, [1, 2])
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_lost_manifest_is_damage_and_is_reported(tmp_path, caplog, format):
+    save_steps(tmp_path, [1, 2], format=format)
     (tmp_path / "step_00000002/manifest.json").unlink()
     assert resume(tmp_path) == 1
     assert "step_00000002.damaged" in caplog.text
