@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from mpcore.data.hub import typed_path
 from mpcore.errors import DataError
 
 if sys.version_info >= (3, 14):
@@ -142,7 +143,7 @@ def find_files(inputs: Iterable[str]) -> tuple[list[Path], list[Path]]:
     files: dict[Path, Path] = {}
     passed_over = []
     for name in inputs:
-        path = Path(name).expanduser()
+        path = typed_path(name)
         found = []
         for match in [path] if path.exists() else _glob(str(path)):
             if match.is_dir():

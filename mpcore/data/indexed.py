@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from mpcore.data.hub import typed_path
 from mpcore.errors import DataError
 
 MAGIC = b"MMIDIDX\0\0"
@@ -17,7 +18,7 @@ CHECKED_SEQUENCES = 32
 
 def as_prefix(path: str) -> str:
     """One spelling for `corpus`, `./corpus.bin` and `corpus.idx`."""
-    prefix = str(Path(path).expanduser())
+    prefix = str(typed_path(path))
     return prefix[:-4] if prefix.endswith((".bin", ".idx")) and not Path(f"{prefix}.idx").exists() else prefix
 
 

@@ -6,12 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tokenizers
 
+from mpcore.data.hub import fetch, may_be_hub_id, typed_path
 from mpcore.errors import DataError
 
 MAIN_FILE = "tokenizer.json"
@@ -138,25 +137,11 @@ def load_tokenizer(name: str) -> Tokenizer:
     """Load `bytes`, a `tokenizer.json`, a folder that holds one, or a Hugging Face model's."""
     if name == ByteTokenizer.name:
         return ByteTokenizer()
-    location = Path(name).expanduser()
-    if not location.exists():
-        location = _download(name)
+    location = typed_path(name)
+    if not name or not location.exists():
+        if name.endswith(".json") or not may_be_hub_id(name):
+            raise DataError(f"Tokenizer {name!r} does not exist.")
+        location = fetch(name, [MAIN_FILE, *COMPANION_FILES], DataError)
     main = location / MAIN_FILE if location.is_dir() else location
     paths = {MAIN_FILE: main} | {file: main.parent / file for file in COMPANION_FILES}
     return HuggingFaceTokenizer(name, {file: path.read_bytes() for file, path in paths.items() if path.is_file()})
-
-
-def _download(name: str) -> Path:
-    if name.startswith((".", "/", "~")) or name.endswith(".json"):
-        raise DataError(f"Tokenizer {name} does not exist.")
-    from huggingface_hub import snapshot_download  # slow to import
-    from huggingface_hub.utils import tqdm
-
-    class NoBar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[MAIN_FILE, *COMPANION_FILES], tqdm_class=NoBar))
-    except Exception as error:  # the errors of the hub and of its HTTP client share no base
-        raise DataError(f"Tokenizer {name} is not a path, and Hugging Face did not supply it: {error}") from error

@@ -1,12 +1,12 @@
 """Hugging Face models, read from a folder or the hub, and written to a folder."""
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mpcore.config import ModelConfig
+from mpcore.data.hub import fetch
 from mpcore.data.tokenizer import COMPANION_FILES, MAIN_FILE
 from mpcore.dist_checkpointing import Source
 from mpcore.dist_checkpointing.storage import dtype_name
@@ -29,23 +29,9 @@ _BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # consta
 
 def download(name: str) -> Path:
     """Fetches the config first, so that a model that cannot be used costs no long download."""
-    from huggingface_hub import snapshot_download  # slow to import
-    from huggingface_hub.utils import tqdm
-
-    class UnlessQuick(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 2})
-
-    def fetch(files: Sequence[str], revision: str | None = None) -> Path:
-        try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=list(files), tqdm_class=UnlessQuick))
-        except Exception as error:  # the errors of the hub and of its HTTP client share no base
-            reason = str(error).strip().partition("\n")[0]
-            raise CheckpointError(f"{name} is not a path, and Hugging Face did not supply it: {reason}") from error
-
-    folder = fetch([CONFIG, INDEX])
+    folder = fetch(name, [CONFIG, INDEX], CheckpointError)
     _read_config(folder, name)
-    return fetch([*weight_files(folder), *_TOKENIZER, *_CARRIED], revision=folder.name)
+    return fetch(name, [*weight_files(folder), *_TOKENIZER, *_CARRIED], CheckpointError, revision=folder.name)
 
 
 def is_huggingface(folder: Path) -> bool:

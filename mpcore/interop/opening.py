@@ -1,10 +1,7 @@
 """Recognises a model's format from its files."""
 
-import os
-import re
-from pathlib import Path
-
 from mpcore.config import ModelConfig
+from mpcore.data.hub import may_be_hub_id, typed_path
 from mpcore.dist_checkpointing import find_latest, open_checkpoint
 from mpcore.errors import CheckpointError
 from mpcore.interop.architecture import MOMENTS, UPDATES, given_architecture, weight_shapes
@@ -23,9 +20,9 @@ def open_model(name: str, model: ModelConfig | None = None) -> StoredModel:
     if "://" in name:
         return _open_own(name, name, model)
     try:
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+        path = typed_path(name)
         if not name or not path.exists():
-            if not _may_be_hub_id(name):
+            if not may_be_hub_id(name):
                 raise CheckpointError(f"{name!r} does not exist")
             return open_huggingface(download(name), name)
         if not path.is_dir():
@@ -51,9 +48,3 @@ def _open_own(location: str, name: str, model: ModelConfig | None) -> StoredMode
         shapes |= {moment + key: shape for moment in MOMENTS for key, shape in shapes.items()}
     check_shapes(name, {key: info for key, info in source.tensors.items() if key != UPDATES}, shapes)
     return StoredModel(name, path, source.format, source, config)
-
-
-def _may_be_hub_id(name: str) -> bool:
-    """A name inside a folder that exists is a mistyped path: it must not fetch a stranger's model."""
-    owner, slash, _ = name.partition("/")
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)) and not (slash and Path(owner).is_dir())

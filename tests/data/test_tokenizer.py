@@ -85,6 +85,15 @@ def test_hub_id_is_downloaded(bpe, monkeypatch):
         load_tokenizer("org/typo")
 
 
+@pytest.mark.parametrize("name", ["tokenizers/typo", "./typo", "a/b/c", "typo.json", "~no such user/x", ""])
+def test_a_mistyped_path_is_never_sent_to_the_hub(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("the hub was asked"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tokenizers").mkdir()
+    with pytest.raises(DataError, match=f"'{name}' does not exist"):
+        load_tokenizer(name)
+
+
 def test_resolution_order(bpe, tmp_path):
     recorded, plain = preprocessed(tmp_path, "out", bpe), write_source(tmp_path / "plain", range(9))
     inherited = Tokenizer.from_files("inherited", bpe.files() | {"tokenizer_config.json": b"{}"})
