@@ -11,25 +11,26 @@ _BLOCK = 1024
 
 
 @triton.jit
-def _forward(gate_up: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
+def _load(gate_up: tl.tensor, width: int, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's gates and ups, their offsets in the input and in the output, and its mask."""
+    start = tl.program_id(0).to(tl.int64) * width
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
-    at = row * 2 * width + columns
+    at, inside = 2 * start + columns, columns < width
     gate = tl.load(gate_up + at, inside).to(tl.float32)
     up = tl.load(gate_up + at + width, inside).to(tl.float32)
-    tl.store(out + row * width + columns, gate * tl.sigmoid(gate) * up, inside)
+    return gate, up, at, start + columns, inside
+
+
+@triton.jit
+def _forward(gate_up: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
+    gate, up, _, out_at, inside = _load(gate_up, width, BLOCK)
+    tl.store(out + out_at, gate * tl.sigmoid(gate) * up, inside)
 
 
 @triton.jit
 def _backward(gate_up: tl.tensor, grad_out: tl.tensor, grad_in: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
-    at = row * 2 * width + columns
-    gate = tl.load(gate_up + at, inside).to(tl.float32)
-    up = tl.load(gate_up + at + width, inside).to(tl.float32)
-    grad = tl.load(grad_out + row * width + columns, inside).to(tl.float32)
+    gate, up, at, out_at, inside = _load(gate_up, width, BLOCK)
+    grad = tl.load(grad_out + out_at, inside).to(tl.float32)
     sigmoid = tl.sigmoid(gate)
     tl.store(grad_in + at, grad * up * sigmoid * (1 + gate * (1 - sigmoid)), inside)
     tl.store(grad_in + at + width, grad * gate * sigmoid, inside)
