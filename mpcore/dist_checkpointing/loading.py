@@ -66,7 +66,7 @@ def load(
         if strict == "exact" and report.unexpected:
             problems.append(f"has the unexpected {_some(report.unexpected)}")
         if problems:
-            message = f"{getattr(opened, 'path', 'the source')} {' and '.join(problems)}"
+            message = f"{_name(opened)} {' and '.join(problems)}"
             if strict:
                 raise CheckpointError(message)
             if group.rank == 0:
@@ -133,13 +133,20 @@ def _match(
         synchronize(shards)
         return opened, shards, with_values(state, opened.values, missing, ignore)
 
-    def report(offers: list[tuple[list[str], set[str]]]) -> KeyReport:
-        wanted = set().union(*(keys for _, keys in offers))
+    def report(offers: list[tuple[list[str], set[str], str | None]]) -> KeyReport:
+        lacking, keys, fingerprints = zip(*offers, strict=True)
+        for rank, fingerprint in enumerate(fingerprints):
+            if fingerprint != opened.fingerprint:  # as when a run saves a newer one while its folder is being opened
+                raise CheckpointError(
+                    f"rank {rank} has opened another checkpoint than rank 0 ({_name(opened)}); "
+                    "give all ranks the same one, or pass alone=True"
+                )
+        wanted = set().union(*keys)
         unexpected = [key for key in opened.tensors if key not in wanted and not matches(key, ignore)]
-        return KeyReport(sorted({key for keys, _ in offers for key in keys}), sorted(unexpected))
+        return KeyReport(sorted(set().union(*lacking)), sorted(unexpected))
 
     opened, shards, tree = group.each(prepare)
-    return opened, shards, tree, group.decide((missing, {shard.key for shard in shards}), report)
+    return opened, shards, tree, group.decide((missing, {shard.key for shard in shards}, opened.fingerprint), report)
 
 
 def _fill(group: Group, source: Source, shards: list[ShardedTensor]) -> None:
@@ -162,6 +169,10 @@ def _fill(group: Group, source: Source, shards: list[ShardedTensor]) -> None:
         group.run(read, pieces(master), source.threads)
     synchronize(shards)
     torch.autograd.graph.increment_version([shard.data for shard in shards if isinstance(shard.data, Tensor)])
+
+
+def _name(source: Source) -> str:
+    return getattr(source, "path", "the source")
 
 
 def _some(keys: list[str]) -> str:

@@ -59,12 +59,14 @@ class Manifest:
     tensors: dict[str, StoredTensor]
     sizes: dict[str, Count]  # of every file but the manifest
     checksums: dict[str, Count]  # of the files that hold no chunks
+    crc32c: str = ""  # its own, once it has been read
 
     def add_file(self, name: str, content: bytes) -> None:
         self.sizes[name], self.checksums[name] = len(content), crc32c(content)
 
     def encode(self) -> bytes:
         fields = {"format": "mpcore", "version": VERSION, **vars(self)}
+        del fields["crc32c"]
         rest = json.dumps(fields, default=vars, separators=(",", ":")).encode()[1:]
         if len(rest) + len(_PREFIX % 0) > SIZE_LIMIT:
             raise CheckpointError(f"the manifest would pass its limit of {SIZE_LIMIT // MIB} MiB")

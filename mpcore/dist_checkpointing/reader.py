@@ -46,7 +46,7 @@ class Checkpoint(StoredSource):
         self.manifest = read_manifest(store)
         self.path, self.format, self.values = store.root, self.manifest.storage, self.manifest.values
         self.tensors = {key: TensorInfo(t.shape, DTYPES[t.dtype]) for key, t in self.manifest.tensors.items()}
-        self.files = _Attachments(store, self.manifest)
+        self.files, self.fingerprint = _Attachments(store, self.manifest), self.manifest.crc32c
         self._store, self._storage, self.threads = store, STORAGES[self.format], store.threads
         self._buffers = BufferPool(_READ_BYTES)
 

@@ -29,6 +29,7 @@ class Source(ABC):
     values: Any = MappingProxyType({})  # the saved tree, without its tensors
     files: Mapping[str, bytes] = MappingProxyType({})
     threads: int = THREADS  # how many reads a load runs at once
+    fingerprint: str | None = None  # of the contents; a load refuses ranks that differ in it
 
     @abstractmethod
     def read(self, key: str, offset: Sequence[int], out: Tensor) -> None:

@@ -1,3 +1,4 @@
+import shutil
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from tests.dist_checkpointing.helpers import (
     flip_bit,
     names_in,
     rank,
+    restore_step,
     resume,
     rewrite_manifest,
     save_steps,
@@ -117,3 +119,11 @@ def test_a_destination_that_cannot_be_written_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(dc.CheckpointError, match=r"cannot write .*file/run"):
         dc.CheckpointSeries(tmp_path / "file/run").check_destination(step_state(0))
+
+
+def test_ranks_that_found_different_checkpoints_do_not_mix_them(ranks, tmp_path):
+    save_steps(tmp_path, [1, 2])
+    for error in ranks(2, lambda: failure_of(dc.load, step_state(0), tmp_path / folders(1, 2)[rank()])):
+        assert "rank 1 has opened another checkpoint" in str(error)
+    copy = shutil.copytree(tmp_path / "step_00000002", tmp_path / "copy")
+    assert ranks(2, lambda: restore_step(copy if rank() else tmp_path / "step_00000002")) == [2, 2]
