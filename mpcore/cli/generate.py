@@ -1,4 +1,3 @@
-import sys
 from typing import Annotated, Literal
 
 import typer
@@ -25,8 +24,6 @@ def generate(
     chosen = load_tokenizer(tokenizer) if tokenizer else stored.tokenizer
     if chosen is None:
         raise ConfigError(f"{checkpoint} carries no tokenizer; name the one that it was trained with in --tokenizer")
-    for note in stored.notes:
-        print(note, file=sys.stderr)
     pieces = generate_text(
         stored, chosen, prompt, max_tokens, dtype=dtype, temperature=temperature, top_p=top_p, seed=seed
     )

@@ -4,8 +4,8 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from functools import cached_property
-from itertools import takewhile
 
 import numpy as np
 import tokenizers
@@ -27,7 +27,9 @@ class Tokenizer(ABC):
     @staticmethod
     def from_files(name: str, files: Mapping[str, bytes]) -> "Tokenizer":
         """The inverse of `files`."""
-        return HuggingFaceTokenizer(name, files) if files else ByteTokenizer()
+        if not files or files.get(MAIN_FILE) == ByteTokenizer.exported_files()[MAIN_FILE]:
+            return ByteTokenizer()
+        return HuggingFaceTokenizer(name, files)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Pickling a `tokenizers` object would lose `encode_special_tokens`.
@@ -55,7 +57,7 @@ class Tokenizer(ABC):
         """The int32 ids of each text. No special token is added, and none is recognised in the text."""
 
     def encode_prompt(self, text: str) -> list[int]:
-        """With the beginning-of-text token, where the tokenizer adds one."""
+        """With the beginning-of-text token, where the tokenizer adds one, and the special tokens that `text` spells."""
         return self.encode([text])[0].tolist()
 
     @abstractmethod
@@ -71,6 +73,18 @@ class ByteTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return {}
 
+    @classmethod
+    def exported_files(cls) -> dict[str, bytes]:
+        """The same ids for transformers: a byte-level BPE without merges, whose file is alike on every version."""
+        unprintable = [*range(33), *range(127, 161), 173]  # which that format spells with the letters from 256 on
+        letters = [chr(256 + unprintable.index(byte) if byte in unprintable else byte) for byte in range(255)]
+        end = USUAL_END_OF_TEXT[0]
+        stage = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        model = {"type": "BPE", "vocab": {token: n for n, token in enumerate([*letters, end])}, "merges": []}
+        main = {"version": "1.0", "added_tokens": [], "pre_tokenizer": stage, "decoder": stage, "model": model}
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
+        return {MAIN_FILE: json.dumps(main).encode(), SETTINGS_FILES[0]: json.dumps(settings).encode()}
+
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
 
@@ -80,8 +94,6 @@ class ByteTokenizer(Tokenizer):
 
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, name: str, files: Mapping[str, bytes]) -> None:
-        if MAIN_FILE not in files:
-            raise DataError(f"Tokenizer {name} has no {MAIN_FILE}.")
         self.name = name
         self._files = dict(files)
         try:
@@ -125,9 +137,11 @@ class HuggingFaceTokenizer(Tokenizer):
         return [np.fromiter(encoding.ids, np.int32, len(encoding)) for encoding in encodings]
 
     def encode_prompt(self, text: str) -> list[int]:
-        framed = self._backend.encode(text)
-        leading = takewhile(lambda token: token[1], zip(framed.ids, framed.special_tokens_mask, strict=True))
-        return [token for token, _ in leading] + super().encode_prompt(text)
+        backend = copy(self._backend)
+        backend.encode_special_tokens = False
+        framed = backend.encode(text)
+        last = max((at for at, added in enumerate(framed.special_tokens_mask) if not added), default=0)
+        return framed.ids[: last + 1]  # without the end that a template adds
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(token) for token in ids])
@@ -144,4 +158,6 @@ def load_tokenizer(name: str) -> Tokenizer:
         location = fetch(name, [MAIN_FILE, *COMPANION_FILES], DataError)
     main = location / MAIN_FILE if location.is_dir() else location
     paths = {MAIN_FILE: main} | {file: main.parent / file for file in COMPANION_FILES}
-    return HuggingFaceTokenizer(name, {file: path.read_bytes() for file, path in paths.items() if path.is_file()})
+    if not main.is_file():
+        raise DataError(f"Tokenizer {name} has no {MAIN_FILE}.")
+    return Tokenizer.from_files(name, {file: path.read_bytes() for file, path in paths.items() if path.is_file()})

@@ -17,7 +17,7 @@ from mpcore.dist_checkpointing import save
 from mpcore.dist_checkpointing.boxes import Box, box_at, volume
 from mpcore.dist_checkpointing.stores import LocalStore, open_store
 from mpcore.errors import CheckpointError, ConfigError
-from mpcore.interop.architecture import MOMENTS, UPDATES, weight_shapes, weight_shards
+from mpcore.interop.architecture import EMBEDDING, MOMENTS, UPDATES, weight_shapes, weight_shards
 from mpcore.interop.huggingface import export_huggingface
 from mpcore.interop.megatron import export_megatron
 from mpcore.interop.opening import open_model
@@ -61,11 +61,21 @@ def convert(
     format = format or ("torch" if stored.format == "torch" else "zarr")
     sizes = _layout(stored, layout)
     notes = list(stored.notes)
-    if stored.has_optimizer and not weights_only and (format in _EXPORTS or dtype == "bf16"):
-        cause = "An export holds" if format in _EXPORTS else "bf16 implies"
-        notes.append(f"{cause} weights only: the optimizer's state stays behind.")
-    weights_only = weights_only or format in _EXPORTS or dtype == "bf16"
-    stream = Stream(stored.source, _dtypes(stored, format, dtype, weights_only), on_progress)
+    if model is not None and model.model_dump() != stored.config.model_dump():
+        notes.append(f"The config's model is not used: {source} records its own architecture.")
+    if not weights_only and (format in _EXPORTS or dtype == "bf16"):
+        weights_only = True
+        if stored.has_optimizer:
+            cause = "An export holds" if format in _EXPORTS else "bf16 implies"
+            notes.append(f"{cause} weights only: the optimizer's state stays behind.")
+    if stored.format == "megatron" and not weights_only:
+        notes.append(
+            "Adam's state came, but not the data position: a resumed run reads its data from the start."
+            if stored.has_optimizer
+            else "Only the weights came: this checkpoint has no fp32 Adam state under the weights' names."
+        )
+    dtypes = _dtypes(stored, format, dtype, weights_only)
+    stream = Stream(stored.weights_for(dtypes[EMBEDDING]) if weights_only else stored.source, dtypes, on_progress)
 
     if "://" in destination:  # in a bucket, the manifest alone makes a checkpoint appear
         _save(stored, stream, destination, format, sizes, dtype)
@@ -84,6 +94,8 @@ def _check_request(destination: str, format: str | None, layout: Mapping[str, in
     for option, value, choices in (("format", format, (*_STORAGES, *_EXPORTS)), ("dtype", dtype, _DTYPES)):
         if value is not None and value not in choices:
             raise ConfigError(f"{option} {value!r} is not one of {', '.join(choices)}")
+    if not destination:
+        raise ConfigError("the destination's name is empty")
     if layout and format == "hf":
         raise ConfigError("a Hugging Face model has no parallel layout; leave out --tp, --pp, --ep and --dp")
     if "://" in destination and format in _EXPORTS:
@@ -110,7 +122,7 @@ def _dtypes(stored: StoredModel, format: str, dtype: str | None, weights_only: b
     """The tensors to write, with the dtype of each."""
     held = {key: info.dtype for key, info in stored.source.tensors.items()}
     weights = list(weight_shapes(stored.config))
-    if dtype is None and format in _EXPORTS and stored.source.values.get("dtype") == "bf16":
+    if dtype is None and format in _EXPORTS and stored.precision == "bf16":
         dtype = "bf16"
     if dtype:
         held |= dict.fromkeys(weights, _DTYPES[dtype])

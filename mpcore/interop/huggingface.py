@@ -7,7 +7,7 @@ from typing import Any
 
 from mpcore.config import ModelConfig
 from mpcore.data.hub import fetch
-from mpcore.data.tokenizer import COMPANION_FILES, MAIN_FILE
+from mpcore.data.tokenizer import COMPANION_FILES, MAIN_FILE, ByteTokenizer
 from mpcore.dist_checkpointing import Source
 from mpcore.dist_checkpointing.storage import dtype_name
 from mpcore.dist_checkpointing.stores import LocalStore
@@ -80,6 +80,8 @@ def export_huggingface(model: StoredModel, stream: Stream, folder: Path) -> list
     settings = write_config(model.config, model.huggingface_config, model.context_length)
     settings["torch_dtype"] = settings["dtype"] = dtype_name(stream.tensors[EMBEDDING].dtype)
     carried = model.files_in(HUGGINGFACE_FILES) | model.files_in(TOKENIZER_FILES)
+    if model.source.values.get("tokenizer") == ByteTokenizer.name:
+        carried = ByteTokenizer.exported_files() | carried
     files = {name: carried[name] for name in (*_TOKENIZER, *_CARRIED) if name in carried}
     if not model.huggingface_config and model.tokenizer:
         with suppress(DataError):  # a tokenizer need not have one

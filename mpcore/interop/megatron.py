@@ -119,13 +119,12 @@ def open_megatron(folder: Path, name: str, model: ModelConfig | None) -> StoredM
     if rows > config.vocab_size:
         notes.append(f"The {rows - config.vocab_size} rows of padding after token {config.vocab_size - 1} stay behind.")
     step = _count(files.common.get("iteration"), 0)
-    if state := _optimizer_links(origin.tensors, weights, links):
-        source: Source = _WithUpdates(origin, state, _updates(files.common, step))
-    else:
-        source = Linked(origin, links, copies)
-        notes.append("Only the weights came: this checkpoint has no fp32 Adam state under the weights' names.")
+    live = Linked(origin, links, copies)
+    state = _optimizer_links(origin.tensors, weights, links)
+    source = _WithUpdates(origin, state, _updates(files.common, step)) if state else live
+    in_bf16 = weights[_TABLE].dtype == torch.bfloat16
     source.files = origin.files
-    return StoredModel.imported(
+    stored = StoredModel.imported(
         name,
         folder,
         "megatron",
@@ -133,10 +132,12 @@ def open_megatron(folder: Path, name: str, model: ModelConfig | None) -> StoredM
         config,
         notes,
         step=step,
-        dtype="bf16" if weights[_TABLE].dtype == torch.bfloat16 else "fp32",
+        dtype="bf16" if in_bf16 else "fp32",
         layout={axis: _count(files.args.get(theirs), 1) for axis, theirs in _SIZES.items()},
         tokenizer=name if TOKENIZER_FILES + MAIN_FILE in origin.files else None,
     )
+    stored.bf16_weights = live if in_bf16 else None
+    return stored
 
 
 def _count(value: Any, least: int) -> int:

@@ -29,6 +29,8 @@ class StoredModel:
     config: ModelConfig
     notes: list[str] = field(default_factory=list)
     """What the user should be told."""
+    bf16_weights: Source | None = None
+    """Another trainer's own bf16 weights, where `source` has its main parameters: it rounds them in another way."""
 
     @classmethod
     def imported(
@@ -42,15 +44,15 @@ class StoredModel:
         **values: Any,
     ) -> Self:
         """Gives `source` the values of a trainer's checkpoint. What came in as fp16 runs in fp32, which holds it."""
-        in_bf16 = all(info.dtype == torch.bfloat16 for info in source.tensors.values())
+        model = cls(name, str(path), format, source, config, notes)
         source.values = {
             "step": 0,
-            "dtype": "bf16" if in_bf16 else "fp32",
+            "dtype": model.precision,
             "layout": {"tp": 1, "pp": 1, "dp": 1},
             "config": {"model": config.model_dump(mode="json")},
             "tokenizer": None,
         } | values
-        return cls(name, str(path), format, source, config, notes)
+        return model
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -64,6 +66,15 @@ class StoredModel:
     @property
     def has_optimizer(self) -> bool:
         return UPDATES in self.source.tensors
+
+    @property
+    def precision(self) -> str:
+        """What the model ran in or came in: "bf16" or "fp32"."""
+        in_bf16 = all(info.dtype == torch.bfloat16 for info in self.source.tensors.values())
+        return self.source.values.get("dtype", "bf16" if in_bf16 else "fp32")
+
+    def weights_for(self, dtype: torch.dtype) -> Source:
+        return self.bf16_weights if self.bf16_weights and dtype == torch.bfloat16 else self.source
 
     @property
     def context_length(self) -> int:
@@ -83,6 +94,14 @@ class StoredModel:
         """The config.json that the weights first came with, if any."""
         text = self.source.files.get(HUGGINGFACE_FILES + "config.json", b"{}")
         return parse_json(text, f"the config.json of {self.name}")
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """Where transformers stops generating, which for a chat model is not only the end of text."""
+        text = self.source.files.get(HUGGINGFACE_FILES + "generation_config.json", b"{}")
+        settings = {**self.huggingface_config, **parse_json(text, f"the generation_config.json of {self.name}")}
+        ends = settings.get("eos_token_id")
+        return [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
 
     def check_sequence_length(self, length: int) -> None:
         """Up to its window, sliding attention is full attention."""

@@ -27,22 +27,22 @@ def generate_text(
     top_p: float = 1.0,
     seed: int = 0,
 ) -> Iterator[str]:
-    """Pieces of the continuation, up to the end-of-text token. `dtype` defaults to the one that the model ran in."""
+    """Pieces of the continuation, up to a token that ends it. `dtype` defaults to the one that the model ran in."""
     ids = tokenizer.encode_prompt(prompt) or [tokenizer.end_of_text]
     if max(ids) >= stored.config.vocab_size:
         raise ConfigError(f"the tokenizer {tokenizer.name} gives ids beyond the model's {stored.config.vocab_size}")
     stored.config.check_sequence_length(len(ids) + max_tokens - 1)
     stored.check_sequence_length(len(ids) + max_tokens - 1)
-    precision = DTYPES[dtype or stored.source.values["dtype"]]
+    precision = DTYPES[dtype or stored.precision]
     model = GPT(stored.config, ParallelState.create(), dtype=precision, initialize=False).eval()
-    dc.load(model.sharded_state_dict(), stored.source)
+    dc.load(model.sharded_state_dict(), stored.weights_for(precision))
 
-    end = None
+    ends = stored.end_tokens
     with suppress(DataError):
-        end = tokenizer.end_of_text
+        ends.append(tokenizer.end_of_text)
     options = {"temperature": temperature, "top_p": top_p}
     tokens = sample(model, ids, max_tokens, seed=seed, vocab_size=tokenizer.vocab_size, **options)
-    return _decode(tokenizer, ids, takewhile(lambda token: token != end, tokens))
+    return _decode(tokenizer, ids, takewhile(lambda token: token not in ends, tokens))
 
 
 def _decode(tokenizer: Tokenizer, prompt: list[int], tokens: Iterator[int]) -> Iterator[str]:

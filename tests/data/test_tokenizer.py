@@ -48,6 +48,17 @@ def test_special_token_in_text_stays_text_in_every_copy(bpe):
         assert tokenizer.decode(ids) == f"a{END}b"
 
 
+def test_a_prompt_has_its_beginning_and_its_special_tokens_but_no_end(tmp_path):
+    backend = train_bpe()
+    specials = [("<pad>", 0), (END, 1)]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(f"<pad> $A {END}", special_tokens=specials)
+    backend.enable_truncation(3)
+    tokenizer = load_tokenizer(save(backend, tmp_path / "t"))
+    assert tokenizer.encode_prompt(f"a{END}b{END}") == [0, backend.token_to_id("a"), 1, backend.token_to_id("b"), 1]
+    assert tokenizer.encode_prompt("") == [0]
+    assert 1 not in tokenizer.encode([END])[0]
+
+
 @pytest.mark.parametrize("declared", ["<pad>", {"content": "<pad>"}])
 def test_declared_end_of_text_wins(tmp_path, declared):
     folder = save(train_bpe(), tmp_path / "t", eos_token=declared)

@@ -1,5 +1,6 @@
 import errno
 import json
+import math
 import os
 import shutil
 import signal
@@ -10,14 +11,18 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from mpcore import GPT, ModelConfig, ParallelState
 from mpcore import dist_checkpointing as dc
 from mpcore.cli import main
 from mpcore.config import Config, ParallelConfig
+from mpcore.data import load_tokenizer
 from mpcore.errors import CheckpointError, ConfigError
 from mpcore.interop import ArchitectureUnknown, convert, open_model
+from mpcore.interop.architecture import weight_shapes
+from mpcore.optimizer.layout import Entry, boxes_of_range, plan_buckets
 from mpcore.training.trainer import Trainer
 from tests.dist_checkpointing.test_object_store import server, url  # noqa: F401
 from tests.harness import AWKWARD, LLAMA, assemble, boxes
@@ -102,6 +107,14 @@ def test_weights_only_keeps_fp32_and_drops_what_a_resume_needs(tmp_path, run):
     assert torch.equal(load_file(tmp_path / "hf/model.safetensors")["model.norm.weight"], weights["final_norm.weight"])
 
 
+def test_the_bytes_tokenizer_goes_to_transformers_and_comes_back(tmp_path, run):
+    convert(run, str(tmp_path / "hf"), "hf")
+    theirs, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf"), "".join(map(chr, range(2100))) + "🙂 ."
+    assert theirs(text).input_ids == list(text.encode()) and (theirs.eos_token_id, len(theirs)) == (255, 256)
+    assert theirs.decode(list(text.encode())) == text
+    assert open_model(str(tmp_path / "hf")).tokenizer.name == load_tokenizer(str(tmp_path / "hf")).name == "bytes"
+
+
 @pytest.mark.parametrize("source", ["hf", "legacy_tp2", "v0_12_zarr_tp2_bf16", "bf16_optimizer_fully_reshardable"])
 def test_ranks_read_their_shards_of_any_format(tmp_path, ranks, source):
     name = save_transformers(tmp_path, "gpt2") if source == "hf" else str(SAMPLES / source)
@@ -129,6 +142,24 @@ def test_after_a_conversion_each_rank_reads_about_its_own_share(tmp_path, format
         return (psutil.Process().io_counters().read_chars - before) / sum(s.data.nbytes for s in shards.values())
 
     assert shares_read("in") > 1.7 and shares_read("out") < 1.1
+
+
+@pytest.mark.parametrize("format", ["zarr", "torch"])
+def test_a_data_parallel_rank_reads_about_its_own_share(tmp_path, format):
+    settings, dp = LLAMA | {"num_layers": 1, "hidden_size": 1024, "ffn_hidden_size": 4096}, 3
+    convert(save_random(tmp_path / "in", settings), str(tmp_path / "out"), format, layout={"dp": dp})
+    stored = open_model(str(tmp_path / "out"))
+    weights, shards = list(weight_shapes(stored.config).items()), []
+    buckets = plan_buckets([Entry(math.prod(shape), len(shape) < 2, False) for _, shape in weights], dp, 8 << 20)
+    for bucket in buckets:
+        for index, start in bucket.starts.items():
+            (key, shape), low, high = weights[index], bucket.size // dp - start, 2 * bucket.size // dp - start
+            own = boxes_of_range(shape, max(low, 0), min(high, math.prod(shape)))
+            shards += [dc.ShardedTensor(key, torch.empty(box.shape), shape, box.offset) for box in own]
+    before = psutil.Process().io_counters().read_chars
+    dc.load(shards, stored.source)
+    extra = psutil.Process().io_counters().read_chars - before - sum(shard.data.nbytes for shard in shards)
+    assert 0 <= extra < len(buckets) << 20  # two checksummed blocks at each end of a rank's range
 
 
 @pytest.mark.parametrize(
@@ -188,8 +219,10 @@ def test_own_checkpoints_are_checked_against_the_architecture(tmp_path, run):
     dc.save(tensors, tmp_path / "bare")
     with pytest.raises(ArchitectureUnknown):
         open_model(str(tmp_path / "bare"))
-    convert(str(tmp_path / "bare"), str(tmp_path / "described"), model=config)
+    assert convert(str(tmp_path / "bare"), str(tmp_path / "described"), model=config) == []
     assert open_model(str(tmp_path / "described")).config.model_dump() == config.model_dump()
+    other = config.model_copy(update={"rope_theta": 5.0})
+    assert "model is not used" in convert(str(tmp_path / "described"), str(tmp_path / "again"), model=other)[0]
     dc.save(tensors | {"router.weight": torch.ones(2)}, tmp_path / "extra")
     with pytest.raises(CheckpointError, match=r"router\.weight, which this architecture would not use"):
         open_model(str(tmp_path / "extra"), config)

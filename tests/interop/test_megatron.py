@@ -58,6 +58,8 @@ def test_every_sample_gives_megatrons_logits(tmp_path, name):
     values = open_model(str(tmp_path / "out")).source.values
     assert (values["step"], values["dtype"]) == (1, "fp32" if name in FP32 else "bf16")
     assert any("Only the weights came" in note for note in notes) == ("fully" not in name)
+    assert any("not the data position" in note for note in notes) == ("fully" in name)
+    assert not any("came" in note for note in convert(str(SAMPLES / name), str(tmp_path / "hf"), "hf"))
     assert digest(SAMPLES / name) == before
 
 
@@ -72,6 +74,21 @@ def test_named_optimizer_state_comes_along(tmp_path):
             (state[f"optimizer.exp_avg_sq.{key}"] / 0.001).sqrt() + 1e-8
         )
         assert_near(state[key], start[key].float() * (1 - 0.01 * 0.1) - 0.01 * update, 1e-6)
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("hf", None), ("zarr", "bf16")])
+def test_bf16_weights_are_megatrons_own_even_at_ties(tmp_path, format, dtype):
+    original = SAMPLES / "bf16_optimizer_fully_reshardable"
+    tensors = dc.load_plain_tensors(original / ITERATION)
+    for key in (key for key in tensors if key.startswith("optimizer.state.param.")):
+        tensors[key].view(torch.int32).bitwise_and_(-0x10000).bitwise_or_(0x8000)
+        tensors[key.removeprefix("optimizer.state.param.")].copy_(tensors[key])  # ties go to even, as in Megatron
+    dc.save(tensors, tmp_path / "in", "torch")
+    shutil.copy(original / ITERATION / "metadata.json", tmp_path / "in")
+    model = open_model(str(original)).config
+    convert(str(tmp_path / "in"), str(tmp_path / "out"), format, dtype=dtype, model=model)
+    convert(str(tmp_path / "in"), str(tmp_path / "main"), weights_only=True, model=model)
+    assert_same_bits(tensors_of(tmp_path / "out"), {k: x.bfloat16() for k, x in tensors_of(tmp_path / "main").items()})
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
