@@ -19,7 +19,7 @@ from mpcore.dist_checkpointing.memory import BufferPool, as_bytes, in_host_memor
 from mpcore.dist_checkpointing.plan import CHUNK_BYTES
 from mpcore.dist_checkpointing.reader import Checkpoint
 from mpcore.dist_checkpointing.source import Source, StoredSource, check_convertible, read_through_buffer
-from mpcore.dist_checkpointing.state import Globs, matches, shards_of, with_values
+from mpcore.dist_checkpointing.state import Globs, empty_dicts, matches, shards_of, with_values
 from mpcore.dist_checkpointing.stores import Location, open_store
 from mpcore.dist_checkpointing.tensors import ShardedTensor
 from mpcore.errors import CheckpointError
@@ -65,6 +65,8 @@ def load(
         problems = [f"lacks {_some(report.missing)}"] if report.missing else []
         if strict == "exact" and report.unexpected:
             problems.append(f"has the unexpected {_some(report.unexpected)}")
+        elif strict and report.unexpected:
+            group.each(lambda: _refuse_unfilled(state, report.unexpected))
         if problems:
             message = f"{_name(opened)} {' and '.join(problems)}"
             if strict:
@@ -73,6 +75,15 @@ def load(
                 logger.warning("%s", message)
         _fill(group, opened, [shard for shard in shards if shard.key in opened.tensors])
     return tree
+
+
+def _refuse_unfilled(state: Any, unexpected: list[str]) -> None:
+    for path in empty_dicts(state):
+        if keys := [key for key in unexpected if key.startswith(f"{path}.")]:
+            raise CheckpointError(
+                f"{path} is empty, so the stored {_some(keys)} would not be loaded. A torch.optim optimizer has no "
+                "state before its first step: torch.distributed.checkpoint.state_dict.get_state_dict makes it"
+            )
 
 
 def compare_keys(state: Any, source: Location | Source, *, ignore: Globs = (), alone: bool = False) -> KeyReport:

@@ -12,7 +12,7 @@ try:
     from obstore import exceptions
     from obstore.store import from_url
 except ImportError as error:
-    raise CheckpointError("checkpoints at a URL need obstore: pip install 'mpcore[cloud]'") from error
+    raise CheckpointError("checkpoints at a URL need obstore: pip install obstore") from error
 
 
 @contextmanager

@@ -67,6 +67,13 @@ def values_of(state: Any, ignore: Globs = (), prefix: str = "") -> dict[str, Any
     return values
 
 
+def empty_dicts(state: Any, prefix: str = "") -> Iterator[str]:
+    for name, child in _children(state):
+        if isinstance(child, Mapping) and not child:
+            yield f"{prefix}{name}"
+        yield from empty_dicts(child, f"{prefix}{name}.")
+
+
 def merge_values(into: dict[str, Any], other: dict[str, Any], prefix: str = "") -> Iterator[str]:
     """Add another rank's values, and yield the paths at which they differ."""
     for name, value in other.items():

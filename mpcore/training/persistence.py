@@ -67,6 +67,10 @@ class Persistence:
         }
         self._series.save(step, values | {"optimizer": self._optimizer.sharded_state_dict()}, files=files)
 
+    def check(self) -> None:
+        """Raises the failure of a save in the background, without waiting for one that still runs."""
+        self._series.check()
+
     def __enter__(self) -> Self:
         return self
 

@@ -83,6 +83,7 @@ class Trainer:
                     folder.append(metrics, durable=saving)
                     display.step(metrics, train.steps, last)
                 self._count_skips(metrics["skipped"])
+                persistence.check()
                 if saving:
                     with self.heartbeat.excused("saving a checkpoint"):
                         persistence.save(self.step, self.tokens, batch.state)

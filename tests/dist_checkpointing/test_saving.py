@@ -334,3 +334,14 @@ def test_a_forked_process_shares_no_buffer():
     program = "import os; from mpcore.dist_checkpointing.memory import allocate; b = allocate(9); b[:] = 1; "
     program += "os.fork() or os._exit(int(b.sum())); print(os.wait()[1], b.sum())"
     assert subprocess.check_output([sys.executable, "-c", program], timeout=120).split() == [b"0", b"9"]
+
+
+def test_the_state_of_a_fresh_torch_optimizer_is_not_dropped_in_silence(tmp_path):
+    weight = torch.ones(3, requires_grad=True)
+    trained = torch.optim.AdamW([weight])
+    weight.sum().backward()
+    trained.step()
+    dc.save({"weight": weight, "optimizer": trained.state_dict()}, tmp_path / "c")
+    with pytest.raises(dc.CheckpointError, match=r"optimizer\.state is empty"):
+        dc.load({"weight": weight, "optimizer": torch.optim.AdamW([weight]).state_dict()}, tmp_path / "c")
+    assert torch.equal(dc.load({"weight": torch.zeros(3)}, tmp_path / "c")["weight"], weight)

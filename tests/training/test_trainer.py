@@ -190,3 +190,18 @@ def test_a_second_job_on_one_folder_is_refused(tmp_path):
         train(tmp_path)
     first.close()
     assert train(tmp_path, "train.steps=1") == 1
+
+
+def test_a_failed_background_save_stops_the_run_before_the_next_one(tmp_path):
+    trainer = Trainer(config_for(tmp_path, "train.steps=3000", "checkpoint.every=1000", "train.eval_every=0"))
+
+    def jump_to_the_save_and_block_it(*_):
+        if trainer.step == 1:
+            trainer.step = 999
+            (tmp_path / "checkpoints").mkdir(exist_ok=True)
+            (tmp_path / "checkpoints/step_00001000").touch()
+
+    trainer.model.register_forward_hook(jump_to_the_save_and_block_it)
+    with pytest.raises(CheckpointError, match="step_00001000"):
+        trainer.train()
+    assert trainer.step < 2000
