@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -56,7 +57,8 @@ def open_any(name: str) -> tuple[str, str, "Source"]:
     from mpcore import interop
 
     source = dc.open_checkpoint(path) if (path := dc.find_latest(name)) else None
-    if source is None or source.format == "dcp":  # which Megatron also writes
+    # Megatron's torch_dist is DCP too, with a metadata.json.
+    if source is None or source.format == "dcp" or Path(source.path, "metadata.json").is_file():
         try:
             model = interop.open_model(name)
             return model.path, model.format, model.source

@@ -21,11 +21,11 @@ def open_model(name: str, model: ModelConfig | None = None) -> StoredModel:
         return _open_own(name, name, model)
     try:
         path = typed_path(name)
-        if not name or not path.exists():
+        if not name or not (path.exists() or find_latest(path)):  # an interrupted overwrite lies beside its path
             if not may_be_hub_id(name):
                 raise CheckpointError(f"{name!r} does not exist")
             return open_huggingface(download(name), name)
-        if not path.is_dir():
+        if path.is_file():
             raise CheckpointError(f"{name} is a file; give the folder of a checkpoint or a model")
         if folder := find_megatron(path):
             return open_megatron(folder, name, model)

@@ -48,7 +48,7 @@ def _evaluate_rank(config: Config, heartbeat: Heartbeat) -> None:
     inputs = Inputs.open(config)
     assert inputs.origin is not None
     model = build_model(config, False, heartbeat)
-    dc.load(model.sharded_state_dict(), inputs.origin.source)
+    dc.load(model.sharded_state_dict(), inputs.origin.weights_for(model.dtype))
     with heartbeat.watched():
         loss, by_source = validate(model, inputs.valid, config.train)
     if model.state.world.rank == 0:

@@ -87,6 +87,8 @@ class Persistence:
         self._load(self._optimizer.sharded_state_dict(), source)
         if "data" in values:
             self._data.load_state_dict(values["data"])
+        else:
+            logger.warning("%s records no data position, so each source is read from its start.", name)
         logger.info("Resuming after step %d, from %s.", values["step"], name)
         for change in differences(values["config"], self._config.model_dump(mode="json")):
             logger.info("  changed %s%s", change, " (no effect on a resume)" * change.startswith("train.init_from"))

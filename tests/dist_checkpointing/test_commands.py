@@ -57,6 +57,14 @@ def test_verify_against_another(tmp_path, capsys):
     ]
 
 
+def test_verify_sums_up_optimizer_state_that_only_one_has(tmp_path, capsys):
+    dc.save({"w": torch.ones(2)}, tmp_path / "weights")
+    dc.save({"w": torch.ones(2), "optimizer": {"a": torch.ones(2), "b": torch.ones(2)}}, tmp_path / "whole")
+    with pytest.raises(dc.CheckpointError, match="differ"):
+        verify(str(tmp_path / "weights"), str(tmp_path / "whole"))
+    assert capsys.readouterr().out == "Only one of them has optimizer state; all else is equal.\n"
+
+
 def test_a_hugging_face_folder(tmp_path, capsys):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes)).save_pretrained(tmp_path)
