@@ -22,10 +22,8 @@ def verify(
         other_path, _, other = open_any(against)
         problems = list(dc.differences(source, other))
         success, failure = f"{path} and {other_path} are equal: {count}.", f"{path} and {other_path} differ"
-        lone = [line for line in problems if line.startswith("optimizer.") and ": only in the " in line]
-        if len(lone) > 1 and len(lone) == sum(
-            key.startswith("optimizer.") for key in {*source.tensors, *other.tensors}
-        ):
+        first, second = (any(key.startswith("optimizer.") for key in side.tensors) for side in (source, other))
+        if first != second:
             rest = [line for line in problems if not line.startswith("optimizer.")]
             problems = [*rest, f"Only one of them has optimizer state{'' if rest else '; all else is equal'}."]
     elif isinstance(source, StoredSource):

@@ -147,8 +147,7 @@ class DcpCheckpoint(StoredSource):
                     tensor = tensor.args[0]
                 storage, offset, shape, strides = tensor.args[:4]
                 record = archive.getinfo(f"{prefix}/data/{storage[2]}")
-                blob.seek(record.header_offset + 26)
-                start = blob.start + record.header_offset + 30 + sum(struct.unpack("<2H", blob.read(4)))
+                start = blob.start + record_start(blob, record)
                 strides = tuple(stride * itemsize for stride in strides)
                 end = offset * itemsize + _span(chunk.box, strides, itemsize)
                 if tuple(shape) != extent(chunk.box) or min((offset, *strides)) < 0 or end > record.file_size:
@@ -174,6 +173,12 @@ class DcpCheckpoint(StoredSource):
                 crc = zip_crc(view, crc)
         if crc != record.CRC:
             raise ValueError("its checksum does not match")
+
+
+def record_start(archive: io.RawIOBase | io.BufferedIOBase, record: zipfile.ZipInfo) -> int:
+    """Where a record's data lies in its zip."""
+    archive.seek(record.header_offset + 26)  # the lengths of the name and the extra field, which the data follows
+    return record.header_offset + 30 + sum(struct.unpack("<2H", archive.read(4)))
 
 
 @contextmanager

@@ -4,25 +4,19 @@ import socket
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
 from mpcore.dist_checkpointing.boxes import corner, extent, volume
 from mpcore.dist_checkpointing.group import Group, compute_threads
+from mpcore.dist_checkpointing.host import available_memory
 from mpcore.dist_checkpointing.memory import allocate, as_tensor, copy_out, shaped, synchronize
 from mpcore.dist_checkpointing.tensors import ShardedTensor
 from mpcore.dist_checkpointing.writer import Part
 
 _USABLE_FRACTION = 0.8
-_CGROUP_FILES = {  # by controller, for cgroups v2 and v1: the limit, the use, and the counters of reclaimable cache
-    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
-}
 
 
 class Snapshot:
@@ -63,22 +57,6 @@ def shortfall(group: Group, needed: int, limit: int | None) -> str | None:
 
     room = int(available_memory() * _USABLE_FRACTION) if limit is None else limit
     return group.decide((socket.gethostname(), needed, room), judge)
-
-
-def available_memory() -> int:
-    """Free host memory, within the limits of a container or a Slurm job. Offloaded state is already taken off it."""
-    room = [psutil.virtual_memory().available]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, path = line.split(":", 2)
-            for level in (Path(path), *Path(path).parents) if controller in _CGROUP_FILES else ():
-                folder = Path(f"/sys/fs/cgroup/{controller}/{level}")
-                limit, used, cache = _CGROUP_FILES[controller]
-                with suppress(OSError, ValueError, KeyError):  # no limit at this level
-                    free = int((folder / limit).read_text()) - int((folder / used).read_text())
-                    counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    room.append(free + sum(int(counters[name]) for name in cache))
-    return min(room)
 
 
 def _unpin(buffer: np.ndarray, gpu: torch.device) -> None:

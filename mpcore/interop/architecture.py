@@ -15,8 +15,6 @@ from mpcore.parallel import ParallelState
 
 MAX_LAYERS = 4096
 EMBEDDING, OUTPUT = "embedding.weight", "output.weight"
-MOMENTS = ("optimizer.exp_avg.", "optimizer.exp_avg_sq.")
-UPDATES = "optimizer.step"
 
 
 class ArchitectureUnknown(ConfigError):

@@ -17,15 +17,16 @@ from mpcore.dist_checkpointing import save
 from mpcore.dist_checkpointing.boxes import Box, box_at, volume
 from mpcore.dist_checkpointing.stores import LocalStore, open_store
 from mpcore.errors import CheckpointError, ConfigError
-from mpcore.interop.architecture import EMBEDDING, MOMENTS, UPDATES, weight_shapes, weight_shards
+from mpcore.interop.architecture import EMBEDDING, weight_shapes, weight_shards
 from mpcore.interop.huggingface import export_huggingface
 from mpcore.interop.megatron import export_megatron
 from mpcore.interop.opening import open_model
 from mpcore.interop.stored import StoredModel
 from mpcore.interop.stream import Progress, Stream, lazy_shards
+from mpcore.models import DTYPES
+from mpcore.optimizer import MOMENTS, UPDATES
 
 _STORAGES, _EXPORTS = ("zarr", "torch"), ("hf", "megatron")
-_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 @contextmanager
@@ -91,7 +92,7 @@ def convert(
 
 
 def _check_request(destination: str, format: str | None, layout: Mapping[str, int] | None, dtype: str | None) -> None:
-    for option, value, choices in (("format", format, (*_STORAGES, *_EXPORTS)), ("dtype", dtype, _DTYPES)):
+    for option, value, choices in (("format", format, (*_STORAGES, *_EXPORTS)), ("dtype", dtype, DTYPES)):
         if value is not None and value not in choices:
             raise ConfigError(f"{option} {value!r} is not one of {', '.join(choices)}")
     if not destination:
@@ -125,7 +126,7 @@ def _dtypes(stored: StoredModel, format: str, dtype: str | None, weights_only: b
     if dtype is None and format in _EXPORTS and stored.precision == "bf16":
         dtype = "bf16"
     if dtype:
-        held |= dict.fromkeys(weights, _DTYPES[dtype])
+        held |= dict.fromkeys(weights, DTYPES[dtype])
     elif format in _EXPORTS:
         held |= dict.fromkeys(weights, reduce(torch.promote_types, (held[key] for key in weights)))
     return {key: held[key] for key in (weights if weights_only else held)}

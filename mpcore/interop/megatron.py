@@ -19,8 +19,6 @@ from mpcore.dist_checkpointing.stores import LocalStore
 from mpcore.errors import ConfigError
 from mpcore.interop.architecture import (
     EMBEDDING,
-    MOMENTS,
-    UPDATES,
     dropout_notes,
     given_architecture,
     split_key,
@@ -31,6 +29,7 @@ from mpcore.interop.megatron_args import read_args, write_args
 from mpcore.interop.megatron_files import COMMON, METADATA, TRACKER, MegatronFiles
 from mpcore.interop.stored import TOKENIZER_FILES, StoredModel
 from mpcore.interop.stream import Stream, lazy_shards
+from mpcore.optimizer import MOMENTS, UPDATES
 
 # Each is followed by "weight" or "bias".
 _NAMES = {

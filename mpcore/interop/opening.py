@@ -4,12 +4,13 @@ from mpcore.config import ModelConfig
 from mpcore.data.hub import may_be_hub_id, typed_path
 from mpcore.dist_checkpointing import find_latest, open_checkpoint
 from mpcore.errors import CheckpointError
-from mpcore.interop.architecture import MOMENTS, UPDATES, given_architecture, weight_shapes
+from mpcore.interop.architecture import given_architecture, weight_shapes
 from mpcore.interop.huggingface import download, is_huggingface, open_huggingface
 from mpcore.interop.links import check_shapes
 from mpcore.interop.megatron import open_megatron
 from mpcore.interop.megatron_files import find_megatron
 from mpcore.interop.stored import StoredModel
+from mpcore.optimizer import MOMENTS, UPDATES
 
 
 def open_model(name: str, model: ModelConfig | None = None) -> StoredModel:

@@ -12,9 +12,9 @@ from mpcore.config import ModelConfig, TrainConfig
 from mpcore.data import Tokenizer
 from mpcore.dist_checkpointing import Source
 from mpcore.errors import ConfigError
-from mpcore.interop.architecture import UPDATES
 from mpcore.interop.files import parse_json
 from mpcore.interop.hf_config import sliding_window
+from mpcore.optimizer import UPDATES
 
 TOKENIZER_FILES, HUGGINGFACE_FILES = "tokenizer/", "huggingface/"
 

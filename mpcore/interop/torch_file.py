@@ -1,11 +1,11 @@
 """A file that `torch.save` wrote, read without running its pickle and without loading its tensors."""
 
-import struct
 import zipfile
 from pathlib import Path
 from typing import Any
 
 from mpcore.dist_checkpointing import TensorInfo, inert_pickle
+from mpcore.dist_checkpointing.dcp_reader import record_start
 from mpcore.dist_checkpointing.storage import DTYPES
 from mpcore.errors import CheckpointError
 from mpcore.interop.files import MAX_SIDE_FILE_BYTES, RawFiles, blaming
@@ -38,6 +38,5 @@ class TorchFile:
             last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
             if record.compress_type or min(offset, *strides) < 0 or last >= record.file_size // dtype.itemsize:
                 raise ValueError("it does not lie uncompressed within its storage")
-            file.seek(record.header_offset + 26)  # the lengths of the name and the extra field, which the data follows
-            start = record.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
+            start = record_start(file, record)
             files.add(key, TensorInfo(tuple(shape), dtype), self.path, start + offset * dtype.itemsize, strides)

@@ -1,5 +1,6 @@
 """The GPT."""
 
+from mpcore.models.context import DTYPES
 from mpcore.models.gpt import GPT
 
-__all__ = ["GPT"]
+__all__ = ["DTYPES", "GPT"]

@@ -12,6 +12,8 @@ from mpcore.kernels import Kernels
 from mpcore.models.cache import KVCache
 from mpcore.parallel import Axis, ParallelState
 
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
 
 @dataclass(frozen=True)
 class Blueprint:

@@ -22,6 +22,10 @@ from mpcore.parallel.sharding import holdings
 
 Shards = dict[str, list[ShardedTensor]]
 
+# What the state is stored under: a prefix to the weights' keys for each moment, and the count of updates.
+MOMENTS = ("optimizer.exp_avg.", "optimizer.exp_avg_sq.")
+UPDATES = "optimizer.step"
+
 
 class DistributedOptimizer:
     """AdamW with global-norm clipping, where each data-parallel rank updates its shard of the fp32 main parameters.
@@ -120,9 +124,9 @@ class DistributedOptimizer:
         self.synchronize()
         return {
             "main": self._shards("", Bucket.main, master=True),
-            "exp_avg": self._shards("optimizer.exp_avg.", lambda bucket, segment: segment.of(bucket.exp_avg)),
-            "exp_avg_sq": self._shards("optimizer.exp_avg_sq.", lambda bucket, segment: segment.of(bucket.exp_avg_sq)),
-            "step": ShardedTensor("optimizer.step", self._updates, (), (), self.state.world.rank),
+            "exp_avg": self._shards(MOMENTS[0], lambda bucket, segment: segment.of(bucket.exp_avg)),
+            "exp_avg_sq": self._shards(MOMENTS[1], lambda bucket, segment: segment.of(bucket.exp_avg_sq)),
+            "step": ShardedTensor(UPDATES, self._updates, (), (), self.state.world.rank),
         }
 
     def load_state_dict(self, loaded: Mapping[str, Any]) -> None:

@@ -7,11 +7,9 @@ import torch.utils.deterministic
 
 from mpcore.config import Config
 from mpcore.kernels import Kernels
-from mpcore.models import GPT
+from mpcore.models import DTYPES, GPT
 from mpcore.parallel import ParallelState
 from mpcore.training.watchdog import Heartbeat
-
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def build_model(config: Config, initialize: bool, heartbeat: Heartbeat) -> GPT:

@@ -8,10 +8,9 @@ from mpcore import dist_checkpointing as dc
 from mpcore.data import Tokenizer
 from mpcore.errors import ConfigError, DataError
 from mpcore.interop import StoredModel
-from mpcore.models import GPT
+from mpcore.models import DTYPES, GPT
 from mpcore.models.sampling import sample
 from mpcore.parallel import ParallelState
-from mpcore.training.assembly import DTYPES
 
 _CONTEXT_TOKENS = 8  # decoded before each new token, since a token's text depends on its neighbours
 

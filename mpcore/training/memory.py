@@ -1,20 +1,17 @@
 """What a rank will hold, worked out before anything is allocated."""
 
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from mpcore.config import Config
+from mpcore.dist_checkpointing.host import total_memory
 from mpcore.errors import JobError
 from mpcore.kernels import Kernels
-from mpcore.models import GPT
+from mpcore.models import DTYPES, GPT
 from mpcore.parallel import ParallelState
 from mpcore.pipeline.schedule import most_in_flight, one_f_one_b
 from mpcore.pipeline.step import micro_batching
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class RankMemory(NamedTuple):
@@ -29,7 +26,7 @@ def rank_memory(config: Config, world_size: int, pp_rank: int, training: bool = 
     state = ParallelState.unconnected(layout, world_size, pp_rank * world_size // layout.pp, torch.device("meta"))
     model = GPT(config.model, state, seq_length=train.seq_length)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    width = 2 if train.precision == "bf16" else 4
+    width = DTYPES[train.precision].itemsize
     if not training:
         return RankMemory(parameters * width, 0)
 
@@ -65,7 +62,7 @@ def check_fits(config: Config, world_size: int, local_ranks: int, device: torch.
         need, have = sum(largest), torch.cuda.get_device_properties(device).total_memory
         where = f"on each GPU, and a {torch.cuda.get_device_name(device)} has {gibibytes(have)}"
     else:
-        need, have = local_ranks * sum(map(sum, needs)) // len(needs), _host_memory()
+        need, have = local_ranks * sum(map(sum, needs)) // len(needs), total_memory()
         where = f"for its {local_ranks} CPU rank(s), and this machine has {gibibytes(have)}"
     if need > have:
         smaller = "a smaller train.micro_batch_size or train.seq_length, or train.recompute=full"
@@ -82,8 +79,3 @@ def check_fits(config: Config, world_size: int, local_ranks: int, device: torch.
 
 def gibibytes(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
-
-
-def _host_memory() -> int:
-    limits = (Path(path).read_text().strip() for path in _CGROUP_LIMITS if Path(path).exists())
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])

@@ -2,11 +2,9 @@
 
 import math
 
-import torch
-
-from mpcore.config import Config, ParallelConfig
+from mpcore.config import Config
 from mpcore.data import DEMO, Blend
-from mpcore.models import GPT
+from mpcore.interop.architecture import weight_shards
 from mpcore.models.stages import split_layers
 from mpcore.parallel import ParallelState
 from mpcore.training.assembly import compiles
@@ -21,8 +19,7 @@ def summarize(
     config: Config, state: ParallelState, inputs: Inputs, data: Blend, step: int, peak: Peak
 ) -> dict[str, list[str]]:
     model, train, saves = config.model, config.train, config.checkpoint
-    whole = GPT(model, ParallelState.unconnected(ParallelConfig(), 1, 0, torch.device("meta")))
-    parameters = sum(math.prod(shard.global_shape) for shard in whole.sharded_state_dict().values())
+    parameters = sum(math.prod(shard.global_shape) for shard in weight_shards(model).values())
     layout = [f"TP {state.tp.size} x PP {state.pp.size} x DP {state.dp.size} on {device_name(state.device)}"]
     if state.pp.size > 1:
         stages = split_layers(model, train.seq_length, state.pp.size, state.chunks)

@@ -57,7 +57,8 @@ class Trainer:
             if self.step >= config.train.steps:
                 logger.info("The run is complete. Raise train.steps to go on, or use another output_dir to start anew.")
                 return
-            display.summary(summarize(config, self.state, self.inputs, self.data, self.step, self.peak))
+            if first_rank:
+                display.summary(summarize(config, self.state, self.inputs, self.data, self.step, self.peak))
             persistence.check_destination(self.step)
             if folder:
                 folder.begin(config, self.step)
