@@ -1,14 +1,18 @@
 """Typed settings. Nothing here imports torch, so a mistake is reported at once."""
 
 from mpcore.config.files import read_settings, write_config
-from mpcore.config.model import ModelConfig, RopeScaling
-from mpcore.config.run import CheckpointConfig, Config, DataConfig, OptimizerConfig, ParallelConfig, TrainConfig
+from mpcore.config.layout import ParallelConfig
+from mpcore.config.model import ModelConfig, MoEConfig, RopeScaling
+from mpcore.config.monitor import MonitorConfig
+from mpcore.config.run import CheckpointConfig, Config, DataConfig, OptimizerConfig, TrainConfig
 
 __all__ = [
     "CheckpointConfig",
     "Config",
     "DataConfig",
+    "MoEConfig",
     "ModelConfig",
+    "MonitorConfig",
     "OptimizerConfig",
     "ParallelConfig",
     "RopeScaling",

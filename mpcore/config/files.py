@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import yaml
 
+from mpcore.config.layout import expand_auto
 from mpcore.config.run import Config
 from mpcore.errors import ConfigError
 
@@ -57,8 +58,9 @@ def merge(base: Settings, changes: Settings, at: tuple[str, ...] = ()) -> Settin
     for key, value in changes.items():
         here = (*at, key)
         whole = here in _REPLACED_WHOLE and not isinstance(value, _Dotted)
-        if isinstance(value, dict) and isinstance(base.get(key), dict) and not whole:
-            value = merge(base[key], value, here)
+        old = expand_auto(base.get(key)) if here == ("parallel",) else base.get(key)
+        if isinstance(value, dict) and isinstance(old, dict) and not whole:
+            value = merge(old, value, here)
         merged[key] = value
     return merged
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mpcore.config.section import Count, Fraction, Positive, Section, only
+from mpcore.config.section import Count, Fraction, NonNegative, Positive, Section
 from mpcore.errors import ConfigError
 
 # Trained weights stay meaningful when these change.
@@ -28,6 +28,21 @@ class RopeScaling(Section):
             raise ValueError(f"{self.type} scaling needs original_max_position_embeddings")
         if self.high_freq_factor <= self.low_freq_factor or self.beta_fast <= self.beta_slow:
             raise ValueError("high_freq_factor must exceed low_freq_factor, and beta_fast must exceed beta_slow")
+        return self
+
+
+class MoEConfig(Section):
+    """Every layer's MLP becomes this many experts, each of the model's `ffn_hidden_size`."""
+
+    num_experts: Count
+    top_k: Count = 2
+    normalize_top_k: bool = True
+    aux_loss_weight: NonNegative = 0.01
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.top_k > self.num_experts:
+            raise ValueError(f"top_k ({self.top_k}) is more than num_experts ({self.num_experts})")
         return self
 
 
@@ -62,7 +77,7 @@ class ModelConfig(Section):
     qk_norm: bool = False
     dropout: Fraction = 0.0
     init_std: Positive = 0.02
-    moe: Annotated[Any, only(None)] = None
+    moe: MoEConfig | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -76,16 +91,13 @@ class ModelConfig(Section):
             raise ValueError(f"RoPE needs an even head_size, not {self.head_size}")
         if self.position_embedding == "learned" and self.max_position_embeddings is None:
             raise ValueError("learned positions need max_position_embeddings")
+        if self.moe and self.mlp_bias:
+            raise ValueError("experts have no biases; set mlp_bias to false")
         return self
 
-    def check_tensor_parallel(self, tp: int) -> None:
+    def tensor_parallel_sizes(self) -> list[int]:
         heads, groups = self.num_attention_heads, self.num_query_groups
-        sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (groups % n == 0 or n % groups == 0)]
-        if tp not in sizes:
-            raise ConfigError(
-                f"parallel.tp={tp} cannot split {heads} query heads and {groups} KV heads: it must divide the query "
-                f"heads, and divide the KV heads or be a multiple of them. Sizes that work: {str(sizes)[1:-1]}"
-            )
+        return [n for n in range(1, heads + 1) if heads % n == 0 and (groups % n == 0 or n % groups == 0)]
 
     def check_sequence_length(self, length: int) -> None:
         if self.position_embedding == "learned" and length > (self.max_position_embeddings or 0):
@@ -97,12 +109,19 @@ class ModelConfig(Section):
     def weight_settings(self) -> dict[str, Any]:
         """The settings that a set of trained weights fixes."""
         lengths = {"max_position_embeddings"} if self.position_embedding == "rope" else set()
-        return self.model_dump(exclude=_TUNABLE | lengths)
+        return self.settings_without(*_TUNABLE, *lengths)
+
+    def settings_without(self, *keys: str) -> dict[str, Any]:
+        """Also without the balancing loss's weight, which is a choice of each run."""
+        excluded: dict[str, Any] = dict.fromkeys(keys, True)
+        return self.model_dump(exclude=excluded | {"moe": {"aux_loss_weight"}})
 
     def layer_flops(self, seq_length: int) -> int:
         """Forward and backward, for one token in one layer, with causal attention."""
         queries, keys = self.num_attention_heads * self.head_size, self.num_query_groups * self.head_size
         mlp = (3 if self.activation == "swiglu" else 2) * self.ffn_hidden_size
+        if self.moe:
+            mlp = self.moe.top_k * mlp + self.moe.num_experts
         return 6 * self.hidden_size * (2 * queries + 2 * keys + mlp) + 6 * queries * seq_length
 
     def output_flops(self) -> int:

@@ -2,13 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
+from pydantic import Field, ValidationError, WrapValidator, model_validator
 
+from mpcore.config.layout import ParallelConfig
 from mpcore.config.model import ModelConfig
-from mpcore.config.section import Count, Fraction, Location, NonNegative, Positive, Section, Text, Whole, only
-from mpcore.errors import ConfigError
+from mpcore.config.monitor import MonitorConfig
+from mpcore.config.section import Count, Fraction, Location, NonNegative, Positive, Section, Text, Whole
 
 Recompute = Literal["none", "selective", "full"]
+Backend = Literal["native", "transformer_engine", "apex"]
 
 
 def _expecting(description: str) -> WrapValidator:
@@ -29,44 +31,19 @@ Sources = Annotated[
 ]
 
 
-class ParallelConfig(Section):
-    tp: Count = 1
-    pp: Count = 1
-    cp: Annotated[Count, only(1)] = 1
-    ep: Annotated[Count, only(1)] = 1
-    virtual_stages: Count = 1
-    schedule: Annotated[str, only("1f1b")] = "1f1b"
-    sequence_parallel: bool = True
-    shard_parameters: Annotated[bool, only(False)] = False
-    shard_group_size: Annotated[Count | None, only(None)] = None
-
-    @property
-    def model_ranks(self) -> int:
-        """The ranks that one copy of the model spans."""
-        return self.tp * self.pp
-
-    def data_parallel_size(self, world_size: int) -> int:
-        if world_size % self.model_ranks:
-            raise ConfigError(
-                f"parallel.tp={self.tp} x parallel.pp={self.pp} needs a multiple of {self.model_ranks} ranks, "
-                f"and this job has {world_size}"
-            )
-        return world_size // self.model_ranks
-
-
 class TrainConfig(Section):
     steps: Count = 1000
     seq_length: Count = 2048
     global_batch_size: Count = 128
     micro_batch_size: Count = 1
     seed: Whole = 1234
-    precision: Annotated[Literal["bf16", "fp32", "fp8"], only("bf16", "fp32")] = "bf16"
+    precision: Literal["bf16", "fp32", "fp8"] = "bf16"
     recompute: Recompute = "selective"
     compile: Annotated[Literal["auto"] | bool, _expecting("auto, true or false")] = "auto"
     deterministic: bool = False
     eval_every: Whole = 500
     eval_samples: Count = 256
-    backend: Annotated[str, only("native")] = "native"
+    backend: Backend = "native"
     init_from: Location | None = None
     resume_from: Location | None = None
     max_skipped_steps: Count = 10
@@ -85,7 +62,7 @@ class OptimizerConfig(Section):
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.1
     clip_grad: NonNegative = 1.0
-    offload: Annotated[bool, only(False)] = False
+    offload: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -101,7 +78,7 @@ class DataConfig(Section):
     train: Sources
     valid: Sources | None = None
     tokenizer: Text | None = None
-    document_mask: Annotated[bool, only(False)] = False
+    document_mask: bool = False
 
 
 class CheckpointConfig(Section):
@@ -112,24 +89,19 @@ class CheckpointConfig(Section):
     format: Literal["zarr", "torch"] = "zarr"
 
 
-def _refuse_auto(value: Any) -> Any:
-    if value == "auto":
-        raise ValueError("this version cannot plan a layout; set parallel.tp and parallel.pp")
-    return value
-
-
 class Config(Section):
     output_dir: Location
     model: ModelConfig
-    parallel: Annotated[ParallelConfig, BeforeValidator(_refuse_auto)] = ParallelConfig()
+    parallel: ParallelConfig = ParallelConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     data: DataConfig
     checkpoint: CheckpointConfig = CheckpointConfig()
+    monitor: MonitorConfig = MonitorConfig()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.model.check_tensor_parallel(self.parallel.tp)
+        self.parallel.check(self.model)
         self.model.check_sequence_length(self.train.seq_length)
         return self
 

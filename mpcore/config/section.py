@@ -28,18 +28,6 @@ Text = Annotated[str, Field(min_length=1)]
 Location = Annotated[Text, AfterValidator(os.path.expanduser)]  # a shell leaves the ~ of `key=~/runs` alone
 
 
-def only(*supported: Any) -> AfterValidator:
-    """For a key whose other values name features that this version does not have."""
-
-    def check(value: Any) -> Any:
-        if value not in supported:
-            choices = " or ".join("null" if choice is None else str(choice).lower() for choice in supported)
-            raise ValueError(f"this version supports only {choices}")
-        return value
-
-    return AfterValidator(check)
-
-
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 

@@ -108,7 +108,7 @@ def _check_request(destination: str, format: str | None, layout: Mapping[str, in
 def _layout(stored: StoredModel, asked: Mapping[str, int] | None) -> dict[str, int]:
     sizes = {"tp": 1, "pp": 1, "dp": 1, **(asked or stored.source.values.get("layout") or {})}
     ParallelConfig.parse({axis: size for axis, size in sizes.items() if axis != "dp"})
-    stored.config.check_tensor_parallel(sizes["tp"])
+    ParallelConfig(tp=sizes["tp"]).check(stored.config)
     if sizes["dp"] < 1:
         raise ConfigError(f"dp must be at least 1, not {sizes['dp']}")
     if asked and sizes["pp"] > (most := stored.config.num_layers + 2):

@@ -63,7 +63,7 @@ class GPT(nn.Module):
         initialize: bool = True,
     ) -> None:
         super().__init__()
-        config.check_tensor_parallel(state.tp.size)
+        state.layout.check(config)
         self.config, self.state, self.dtype = config, state, dtype
         tp, pp = state.tp, state.pp
         sharing = self._kv_sharing = max(tp.size // config.num_query_groups, 1)
@@ -168,7 +168,7 @@ class GPT(nn.Module):
         return length + -length % self._token_shares
 
     def _positions(self, start: int, length: int, sample_ids: Tensor | None, cache: KVCache | None) -> Positions:
-        if cache and self.state.layout.model_ranks > 1:
+        if cache and self.state.layout.least_ranks > 1:
             raise ValueError("a KV cache needs the whole model on one rank")
         positions = torch.arange(start, start + self._padded(length), device=self.state.device)
         angles = rotation(self.config, positions, start + length) if self.config.position_embedding == "rope" else None

@@ -46,7 +46,7 @@ def find_job(config: Config, nproc: int | None) -> Job:
         if nproc not in (None, local_ranks, world_size):
             raise ConfigError(f"--nproc {nproc} contradicts the {world_size} ranks that the launcher started")
     else:
-        world_size = local_ranks = nproc or gpus or config.parallel.model_ranks
+        world_size = local_ranks = nproc or gpus or config.parallel.least_ranks
     if 0 < gpus < local_ranks:
         raise ConfigError(
             f"{local_ranks} ranks on this machine need a GPU each, and it has {gpus}; "

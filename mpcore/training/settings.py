@@ -66,7 +66,7 @@ def open_origin(train: TrainConfig, checkpoint_dir: str, model: ModelConfig | No
 def check_same_model(config: ModelConfig, stored: ModelConfig, name: str, resuming: bool) -> None:
     """A resumed run must keep its whole function; one that only takes weights may, say, rescale RoPE."""
     ours, theirs = (
-        model.model_dump(exclude={"dropout", "init_std"}) if resuming else model.weight_settings()
+        model.settings_without("dropout", "init_std") if resuming else model.weight_settings()
         for model in (config, stored)
     )
     if changes := differences(theirs, ours, "model."):

@@ -98,7 +98,7 @@ def test_extends_is_relative_to_its_file_and_replaces_a_blend(load, tmp_path):
         (CLEAN, "train.compile=maybe", "train.compile: expected auto, true or false (got 'maybe')"),
         (CLEAN, "data.train={a: -1}", "data.train: expected demo, a .bin/.idx prefix"),
         (CLEAN, "parallel.tp=3", "Sizes that work: 1, 2, 4, 6, 12"),
-        (CLEAN, "parallel.cp=2", "parallel.cp: this version supports only 1"),
+        (CLEAN, "parallel.ep=2", "this model has none (model.moe). The nearest layout that works: parallel.ep=1"),
         (CLEAN, "model.num_query_groups=5", "num_query_groups (5) must divide num_attention_heads (12)"),
         (CLEAN, "model.hidden_size=50", "or head_size must be set"),
         (CLEAN, "model.position_embedding=learned", "need max_position_embeddings"),
