@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mpcore.parallel import Axis
 from mpcore.parallel.collectives import Pending, exchange
-from mpcore.pipeline.schedule import Pass
+from mpcore.pipeline.schedule import Kind, Pass
 from mpcore.pipeline.simulator import Exchange
 
 _OPEN_EXCHANGES = 4  # older ones are waited for, which frees what they sent
@@ -36,7 +36,7 @@ def execute(
     final_backward: Callable[[], AbstractContextManager[object]],
 ) -> list[Tensor]:
     """Returns this rank's losses. Each stage's last backward pass runs inside `final_backward()`."""
-    last_backward = {step.stage: step for step in actions if isinstance(step, Pass) and step.backward}
+    last_backward = {step.stage: step for step in actions if isinstance(step, Pass) and step.kind == Kind.BACKWARD}
     inbox: dict[Pass, tuple[Tensor, Pending[None]]] = {}
     outbox: dict[Pass, Tensor] = {}
     graphs: dict[tuple[int, int], tuple[Tensor | None, torch.autograd.graph.GradientEdge]] = {}
@@ -46,7 +46,7 @@ def execute(
     def post(action: Exchange) -> None:
         sends = [(outbox.pop(step).contiguous(), step.stage % pp.size) for step in action.sends]
         receives = [
-            (model.empty_hidden(step.micro_batch), (step.stage + (1 if step.backward else -1)) % pp.size)
+            (model.empty_hidden(step.micro_batch), (step.stage + (1 if step.kind == Kind.BACKWARD else -1)) % pp.size)
             for step in action.receives
         ]
         pending = exchange(sends, receives, pp)
@@ -84,7 +84,7 @@ def execute(
         if isinstance(action, Exchange):
             post(action)
         else:
-            (backward if action.backward else forward)(action)
+            (backward if action.kind == Kind.BACKWARD else forward)(action)
     for pending in open_exchanges:
         pending.wait()
     return losses

@@ -1,50 +1,96 @@
-"""A schedule is data: for each pipeline rank, the order of its forward and backward passes."""
+"""A schedule is data: for each pipeline rank, the order of its passes. Stage s is on rank s % pp."""
 
+from collections.abc import Sequence
+from enum import IntEnum
+from itertools import accumulate, groupby, islice, pairwise
 from typing import NamedTuple
+
+from mpcore.config.layout import ScheduleName
+
+
+class Kind(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    WEIGHT = 2
+    """The weight gradients that a backward pass put off. In a stage with no such passes, backward does it all."""
 
 
 class Pass(NamedTuple):
-    backward: bool
+    kind: Kind
     stage: int
     micro_batch: int
-
-    def source(self, stages: int) -> "Pass | None":
-        """The pass whose result this one takes."""
-        if not self.backward:
-            return self._replace(stage=self.stage - 1) if self.stage else None
-        return self._replace(stage=self.stage + 1) if self.stage < stages - 1 else self._replace(backward=False)
 
 
 Schedule = list[list[Pass]]
 
 
-def one_f_one_b(pp: int, chunks: int, micro_batches: int) -> Schedule:
-    """1F1B, interleaved where each rank has several chunks. Stage s is on rank s % pp."""
-    # Micro batches go through a chunk in rounds, long enough to fill the pipeline. A count that does not divide is
-    # planned as the next one that does; taking passes out of a schedule cannot make it deadlock.
-    rounds = max(micro_batches // pp, 1)
-    length = -(-micro_batches // rounds)
-    order = [(chunk, r * length + i) for r in range(rounds) for chunk in range(chunks) for i in range(length)]
+def make_schedule(name: ScheduleName, pp: int, chunks: int, micro_batches: int) -> Schedule:
+    """Each rank runs some forward passes ahead, and then alternates. With several chunks it takes them in turn.
+
+    `zero_bubble` is ZB-H1 (Qi et al., 2023): gradients travel on before the weights' are formed, and rank r keeps r
+    weight passes back, to fill its wait at the end of the step.
+    """
+    lengths = _round_lengths(pp, chunks, micro_batches)
+    rounds = pairwise(accumulate(lengths, initial=0))
+    order = [(chunk, i) for start, stop in rounds for chunk in range(chunks) for i in range(start, stop)]
+    defers = name == "zero_bubble" and pp > 1
     schedule = []
     for rank in range(pp):
-        forwards = [Pass(False, chunk * pp + rank, i) for chunk, i in order]
-        backwards = [Pass(True, (chunks - 1 - chunk) * pp + rank, i) for chunk, i in order]
-        later_ranks = pp - 1 - rank
-        ahead = min(later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * length, len(order))
-        steady = [step for pair in zip(forwards[ahead:], backwards, strict=False) for step in pair]
-        passes = forwards[:ahead] + steady + backwards[len(order) - ahead :]
-        schedule.append([step for step in passes if step.micro_batch < micro_batches])
+        forwards = [Pass(Kind.FORWARD, chunk * pp + rank, i) for chunk, i in order]
+        backwards = [Pass(Kind.BACKWARD, (chunks - 1 - chunk) * pp + rank, i) for chunk, i in order]
+        # Interleaved 1F1B runs further ahead, so that messages have time to travel; weight passes give that time too.
+        ahead = (pp - 1 - rank) * (1 if defers or chunks == 1 else 2) + (chunks - 1) * lengths[0]
+        passes = forwards[:ahead]
+        for turn in range(len(order) + rank):
+            passes += forwards[ahead + turn : ahead + turn + 1] + backwards[turn : turn + 1]
+            # Nobody waits for the first stage's gradient, and a whole backward pass overlaps its collectives better.
+            if defers and turn >= rank and (owed := backwards[turn - rank]).stage:
+                passes.append(Pass(Kind.WEIGHT, owed.stage, owed.micro_batch))
+        schedule.append(passes)
     return schedule
 
 
+def _round_lengths(pp: int, chunks: int, micro_batches: int) -> list[int]:
+    """Micro batches go through a chunk in rounds, long enough to fill the pipeline. The longer ones come first."""
+    rounds = max(micro_batches // pp, 1) if chunks > 1 else micro_batches
+    length, longer = divmod(micro_batches, rounds)
+    return [length + 1] * longer + [length] * (rounds - longer)
+
+
+def shortened(pp: int, chunks: int, micro_batches: int, rounds: int = 2) -> int:
+    """A count whose schedule has at most `rounds` rounds of each length. Two reach every rank's peak of memory."""
+    if chunks == 1:
+        return min(micro_batches, rounds * pp)
+    kept = [n for _, run in groupby(_round_lengths(pp, chunks, micro_batches)) for n in islice(run, rounds)]
+    return sum(kept) if _round_lengths(pp, chunks, sum(kept)) == kept else micro_batches
+
+
 def forward_only(schedule: Schedule) -> Schedule:
-    return [[step for step in passes if not step.backward] for passes in schedule]
+    return [[step for step in passes if step.kind == Kind.FORWARD] for passes in schedule]
 
 
-def most_in_flight(passes: list[Pass], sizes: dict[int, float]) -> float:
-    """The peak of what a rank keeps for backward, given what one micro batch leaves in each of its stages."""
+def deferring_stages(passes: Sequence[Pass]) -> set[int]:
+    return {stage for kind, stage, _ in passes if kind == Kind.WEIGHT}
+
+
+def most_in_flight(
+    passes: Sequence[Pass],
+    sizes: Sequence[float] | dict[int, float],
+    deferred_sizes: Sequence[float] | dict[int, float] | None = None,
+) -> float:
+    """The peak of what a rank keeps between passes.
+
+    By stage, one micro batch leaves `sizes` from its forward pass to its backward pass, and `deferred_sizes` (the
+    same, by default) from then until its weight pass.
+    """
+    deferring, deferred = deferring_stages(passes), deferred_sizes or sizes
     held = peak = 0.0
-    for step in passes:
-        held += -sizes[step.stage] if step.backward else sizes[step.stage]
+    for kind, stage, _ in passes:
+        kept = deferred[stage] if stage in deferring else 0
+        held += (sizes[stage], kept - sizes[stage], -kept)[kind]
         peak = max(peak, held)
     return peak
+
+
+def one_f_one_b(pp: int, chunks: int, micro_batches: int) -> Schedule:
+    return make_schedule("1f1b", pp, chunks, micro_batches)

@@ -1,13 +1,25 @@
 import random
+import subprocess
+import sys
 from itertools import product
 
 import pytest
 
-from mpcore.pipeline.schedule import Pass, forward_only, most_in_flight, one_f_one_b
-from mpcore.pipeline.simulator import Exchange, program, simulate
+from mpcore.pipeline.picture import picture
+from mpcore.pipeline.schedule import Kind, Pass, forward_only, make_schedule, most_in_flight, shortened
+from mpcore.pipeline.simulator import Cost, Exchange, duration, program, simulate, step_time
 from mpcore.pipeline.step import micro_batching
 
 SIZES = [(pp, chunks, n) for pp, chunks, n in product(range(1, 7), range(1, 4), range(1, 15)) if pp > 1 or chunks == 1]
+NAMES = ["1f1b", "zero_bubble"]
+
+
+def source_of(step):
+    return step._replace(stage=step.stage + (1 if step.kind == Kind.BACKWARD else -1))
+
+
+def idle(name, pp, chunks, count):
+    return duration(simulate(make_schedule(name, pp, chunks, count), [Cost()] * pp * chunks)) - 3 * count * chunks
 
 
 def run_with_blocking_messages(programs):
@@ -21,7 +33,7 @@ def run_with_blocking_messages(programs):
                 for step in set(action.sends) - sent:
                     order.setdefault(("send", step.stage % len(queues), rank), []).append(step)
                 for step in [step for step in action.receives if step not in received]:
-                    source = (step.stage + (1 if step.backward else -1)) % len(queues)
+                    source = source_of(step).stage % len(queues)
                     order.setdefault(("receive", rank, source), []).append(step)
                 sent.update(action.sends)
                 received.update(action.receives)
@@ -34,38 +46,84 @@ def run_with_blocking_messages(programs):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_every_schedule_is_complete_and_free_of_deadlock(training):
+@pytest.mark.parametrize("name", NAMES)
+def test_every_schedule_is_complete_and_free_of_deadlock(name, training):
     for pp, chunks, count in SIZES:
-        stages = pp * chunks
-        schedule = one_f_one_b(pp, chunks, count) if training else forward_only(one_f_one_b(pp, chunks, count))
+        stages, schedule = pp * chunks, make_schedule(name, pp, chunks, count)
+        schedule = schedule if training else forward_only(schedule)
         programs = [program(schedule, stages, rank) for rank in range(pp)]
         for rank, actions in enumerate(programs):
             passes = [action for action in actions if isinstance(action, Pass)]
             assert passes == schedule[rank]
-            assert sorted(passes) == list(product(range(1 + training), range(rank, stages, pp), range(count)))
+            kinds = 1 if not training else 2 if name == "1f1b" else 3
+            everything = product(range(kinds), range(rank, stages, pp), range(count))
+            assert sorted(passes) == [step for step in everything if step[:2] != (Kind.WEIGHT, 0)]
+            # A stage's gradients are final after its last micro batch, whatever the kind of pass.
+            assert sorted(passes) == sorted(passes, key=lambda step: step[:2])
+            place = {step: at for at, step in enumerate(actions) if isinstance(step, Pass)}
             for at, action in enumerate(actions):
                 if isinstance(action, Exchange):
-                    assert all(step.source(stages) in actions[:at] for step in action.sends)
-                    assert all(step in actions[at:] for step in action.receives)
+                    assert all(place[source_of(step)] < at for step in action.sends)
+                    assert all(place[step] > at for step in action.receives)
         run_with_blocking_messages(programs)
 
 
-@pytest.mark.parametrize(("pp", "chunks", "count"), [(4, 1, 8), (4, 1, 5), (8, 1, 1), (2, 2, 4), (4, 3, 8), (4, 2, 10)])
-def test_the_bubble_is_the_textbook_one(pp, chunks, count):
-    spans = simulate(one_f_one_b(pp, chunks, count), pp * chunks)
-    assert max(span.end for span in spans.values()) == 3 * (count * chunks + pp - 1)
+@pytest.mark.parametrize(
+    ("pp", "chunks", "count"), [(4, 1, 8), (4, 1, 5), (2, 2, 4), (4, 3, 8), (4, 2, 9), (8, 2, 100)]
+)
+def test_the_bubbles_are_the_textbook_ones(pp, chunks, count):
+    assert idle("1f1b", pp, chunks, count) == 3 * (pp - 1)
+    assert idle("zero_bubble", pp, chunks, count) == pp - 1
 
 
-def test_1f1b_keeps_at_most_one_micro_batch_for_each_later_stage():
-    schedule = one_f_one_b(4, 1, 100)
-    assert [most_in_flight(passes, dict.fromkeys(range(4), 1)) for passes in schedule] == [4, 3, 2, 1]
+@pytest.mark.parametrize(("pp", "chunks"), list(product([4, 8], [1, 2, 4])))
+def test_zero_bubble_idles_a_third_as_long_with_pp_micro_batches_on_a_rank(pp, chunks):
+    for count in range(pp, 4 * pp + 1, 1 if chunks == 1 else pp):
+        assert 3 * idle("zero_bubble", pp, chunks, count) <= idle("1f1b", pp, chunks, count)
+        for passes in make_schedule("zero_bubble", pp, chunks, count):
+            assert most_in_flight(passes, [1] * pp * chunks) <= pp * chunks
+
+
+def test_what_ranks_keep():
+    assert [most_in_flight(passes, [1] * 4) for passes in make_schedule("1f1b", 4, 1, 100)] == [4, 3, 2, 1]
+    # Rank r has r weight passes waiting, and one more just after a backward pass.
+    schedule = make_schedule("zero_bubble", 4, 1, 100)
+    assert [most_in_flight(passes, [10] * 4, [1] * 4) for passes in schedule] == [40, 31, 22, 13]
+    assert [most_in_flight(passes, [1] * 4, [10] * 4) for passes in schedule] == [4, 22, 31, 40]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_shortened_schedule_tells_the_peak_and_the_time_of_the_whole(name):
+    generator = random.Random(0)
+    for pp, chunks, count in product([2, 3, 4, 8], [1, 2, 3], [5, 11, 17, 19, 26, 48, 67]):
+        sizes, deferred, layers = ([generator.randint(3, top) for _ in range(pp * chunks)] for top in (9, 19, 4))
+        whole, short = (make_schedule(name, pp, chunks, n) for n in (count, shortened(pp, chunks, count)))
+        for all_passes, few_passes in zip(whole, short, strict=True):
+            assert most_in_flight(few_passes, sizes, deferred) == most_in_flight(all_passes, sizes, deferred)
+        costs = [Cost(n, 1.3 * n, 0.8 * n) for n in layers]
+        assert step_time(name, pp, count, costs, 0.3) == pytest.approx(duration(simulate(whole, costs, 0.3)), rel=0.02)
+    assert shortened(8, 1, 1000) == shortened(8, 4, 1000) == 16
 
 
 def test_the_simulator_finds_a_deadlock():
-    schedule = one_f_one_b(2, 1, 2)
+    schedule = make_schedule("1f1b", 2, 1, 2)
     schedule[1].reverse()
     with pytest.raises(ValueError, match="deadlocks"):
-        simulate(schedule, 2)
+        simulate(schedule, [Cost()] * 2)
+
+
+def test_the_picture():
+    assert picture(make_schedule("zero_bubble", 2, 1, 3), [Cost()] * 2).splitlines()[:2] == [
+        "rank 0 Ff.BBFbbBB",
+        "rank 1 .FBfbWFBwW",
+    ]
+    lines = picture(make_schedule("1f1b", 64, 2, 128), [Cost(0.01, 0.02, 0.01)] * 128, width=90).splitlines()
+    assert len(lines) == 17 and max(map(len, lines)) <= 90 and lines[-2].startswith("rank 63 .")
+
+
+def test_planning_needs_no_torch():
+    code = "import sys, mpcore.pipeline.picture; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_micro_batches_hold_the_rows_with_little_filler():
