@@ -8,7 +8,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from mpcore.kernels import activation, adamw, attention, blocked_attention, cross_entropy, norm, random, rope
+from mpcore.errors import ConfigError
+from mpcore.kernels import (
+    activation,
+    adamw,
+    attention,
+    backends,
+    blocked_attention,
+    cross_entropy,
+    fp8_matmul,
+    matmul,
+    norm,
+    random,
+    rope,
+)
+from mpcore.kernels.backends.check import check
+from mpcore.kernels.fp8 import amax
 
 _FUSIBLE = (
     "rms_norm",
@@ -40,12 +55,30 @@ class Kernels:
     logit_statistics: Callable[..., Tensor] = cross_entropy.logit_statistics
     logit_gradient_: Callable[..., None] = cross_entropy.logit_gradient_
     adamw_: Callable[..., None] = adamw.adamw_
+    add_weight_gradient_: Callable[..., None] = matmul.add_weight_gradient_
+    amax: Callable[..., Tensor] = amax
+    to_fp8: Callable[..., fp8_matmul.Scaled] = fp8_matmul.to_fp8
+    scaled_mm: Callable[..., Tensor] = fp8_matmul.scaled_mm
+    add_scaled_mm_: Callable[..., None] = fp8_matmul.add_scaled_mm_
     loss_chunk_tokens: int = 1024
+    use_fp8: bool = False
+    """Whether linear layers multiply in FP8."""
 
     @classmethod
-    def select(cls, device: torch.device, compile: bool = False) -> Self:
+    def select(
+        cls, device: torch.device, compile: bool = False, precision: str = "bf16", backend: str = "native"
+    ) -> Self:
         """Triton kernels on CUDA; `compile` fuses every operation that is still its definition."""
+        use_fp8 = precision == "fp8"
+        if use_fp8 and device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):
+            raise ConfigError(
+                f"train.precision=fp8 needs a GPU of compute capability 8.9 or more (Ada, Hopper, Blackwell), and "
+                f"{torch.cuda.get_device_name(device)} has {capability[0]}.{capability[1]}; use train.precision=bf16"
+            )
         kernels = cls.triton() if device.type == "cuda" else cls(attention=blocked_attention.causal_attention)
+        kernels = replace(kernels, use_fp8=use_fp8)
+        if backend != "native":
+            kernels = kernels._with_backend(backend, device)
         if not compile:
             return kernels
         plain = [name for name in _FUSIBLE if getattr(kernels, name) is getattr(cls, name)]
@@ -57,7 +90,7 @@ class Kernels:
     @classmethod
     def triton(cls) -> Self:
         # Imported here because torch brings Triton only in its CUDA builds.
-        from mpcore.kernels.cuda import activation, adamw, cross_entropy, norm, rope
+        from mpcore.kernels.cuda import activation, adamw, cross_entropy, fp8_matmul, norm, rope
 
         return cls(
             rms_norm=norm.rms_norm,
@@ -67,5 +100,14 @@ class Kernels:
             logit_statistics=cross_entropy.logit_statistics,
             logit_gradient_=cross_entropy.logit_gradient_,
             adamw_=adamw.adamw_,
+            amax=fp8_matmul.amax,
+            to_fp8=fp8_matmul.to_fp8,
             loss_chunk_tokens=4096,
         )
+
+    def _with_backend(self, backend: str, device: torch.device) -> Self:
+        offered = backends.load(backend)
+        used: dict[str, Any] = {name: offered[name] for name in offered if self.use_fp8 or "scaled_mm" not in name}
+        for name, theirs in used.items():
+            check(backend, name, theirs, getattr(Kernels, name), device)
+        return replace(self, **used)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-_SMALLEST_AMAX = 2.0**-44  # the product of two scales is then still a normal fp32
+SMALLEST_AMAX = 2.0**-44  # the product of two scales is then still a normal fp32
 
 
 def amax(x: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def amax(x: Tensor) -> Tensor:
 
 def scale_of(amax: Tensor, dtype: torch.dtype = E4M3) -> Tensor:
     """The scale that gives `amax` the largest code. It is positive for an all-zero tensor too."""
-    return amax.float().clamp(min=_SMALLEST_AMAX) / torch.finfo(dtype).max
+    return amax.float().clamp(min=SMALLEST_AMAX) / torch.finfo(dtype).max
 
 
 def cast(x: Tensor, scale: Tensor, dtype: torch.dtype = E4M3) -> Tensor:

@@ -1,5 +1,7 @@
 """Calls every Triton kernel's wrapper, and builds each launch for sm_90 in place of running it. It needs no GPU."""
 
+import re
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -7,9 +9,11 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from mpcore.kernels import Kernels
-from tests.kernels.cases import DIFFERENTIABLE, LOGIT_SIZES, adamw_case, logits_case
+from mpcore.kernels.fp8 import E4M3, E5M2
+from tests.kernels.cases import DIFFERENTIABLE, LOGIT_SIZES, adamw_case, logits_case, randn
 
 TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int16: "*i16", torch.int64: "*i64"}
+TYPES |= {torch.int32: "*i32", torch.uint8: "*u8"}
 
 
 def build(kernel, *args, grid, warmup, **kwargs):
@@ -27,6 +31,9 @@ def build(kernel, *args, grid, warmup, **kwargs):
             signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
     compiled = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32), options)
     assert compiled.asm["cubin"] and ".target sm_90" in compiled.asm["ptx"]
+    if "FORMAT" in constants and signature["x"] != "*u8":
+        # The rounding that the tests give the interpreter.
+        assert re.search(r"cvt\.rn\.satfinite\.e[45]m[23]x2\.f32", compiled.asm["ptx"])
     print(f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}")
 
 
@@ -44,6 +51,9 @@ def main():
             log_sum, scale = kernels.logit_statistics(logits, targets, width)
             kernels.logit_gradient_(logits, targets, width, log_sum, scale)
         kernels.adamw_(*adamw_case(dtype, 1000))
+    x = randn(40, 24, dtype=torch.bfloat16)
+    for source, *rest in ((x[:1], E4M3, True, False), (x, E5M2, True, True), (x.to(E4M3), E4M3, False, True)):
+        kernels.to_fp8(source, kernels.amax(x), *rest)
 
 
 if __name__ == "__main__":

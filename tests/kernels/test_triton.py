@@ -97,5 +97,11 @@ def test_every_kernel_compiles_for_hopper(tmp_path):
     assert result.returncode == 0, result.stderr
     assert set(result.stdout.split()) == {
         *("activation._forward", "activation._backward", "norm._forward", "norm._backward", "rope._split"),
-        *("cross_entropy._statistics", "cross_entropy._gradient", "adamw._adamw"),
+        *(
+            "cross_entropy._statistics",
+            "cross_entropy._gradient",
+            "adamw._adamw",
+            "fp8_matmul._amax",
+            "fp8_matmul._cast",
+        ),
     }
