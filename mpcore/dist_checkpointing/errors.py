@@ -1,7 +1,11 @@
-"""The one failure that a resume may fall back from."""
+"""The failures that call for a response of their own."""
 
 from mpcore.errors import CheckpointError
 
 
 class DamagedCheckpointError(CheckpointError):
-    """Files are missing, cut short or changed. An I/O error or a timeout is not damage."""
+    """Files are missing, cut short or changed, so a resume may fall back. An I/O error or a timeout is not damage."""
+
+
+class StalledError(CheckpointError):
+    """Storage has stopped answering. The operation may yet go through, so nothing is cleaned up after it."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from mpcore.dist_checkpointing.errors import DamagedCheckpointError
+from mpcore.dist_checkpointing.errors import DamagedCheckpointError, StalledError
 from mpcore.errors import CheckpointError, MpcoreError
 
 T = TypeVar("T")
@@ -23,7 +23,8 @@ TIMEOUT = timedelta(minutes=30)
 STALL_S = 600.0
 _HEARTBEAT_S = 1.0
 _HEAD = struct.Struct("<QQ112s")  # the sender's longest message, this one's length, and its start: mostly, all of it
-_Failure = tuple[bool, str] | None  # whether it is damage, and the message
+_KINDS = (StalledError, CheckpointError, DamagedCheckpointError)  # it is damage only where no rank met anything else
+_Failure = tuple[int, str] | None  # the index of its kind, and the message
 
 
 def compute_threads() -> int:
@@ -31,10 +32,28 @@ def compute_threads() -> int:
     return min(THREADS, torch.get_num_threads())
 
 
-class Group:
-    """All ranks, on a gloo group that nothing else uses; or this process alone. Every method is collective."""
+class _Worker(threading.Thread):
+    progress = 0
+    task = ""
 
-    def __init__(self, alone: bool = False) -> None:
+
+def note_progress(task: str = "") -> None:
+    """Tells the `Group` that runs this thread, if one does, that it has gone on to another file."""
+    if isinstance(worker := threading.current_thread(), _Worker):
+        worker.progress += 1
+        worker.task = task or worker.task
+
+
+class Group:
+    """All ranks, on a gloo group that nothing else uses; or this process alone. Every method is collective.
+
+    Work on storage runs on threads, while the ranks confer each second. It fails everywhere, and for good, once some
+    rank has finished no file for `stall_s`.
+    """
+
+    def __init__(self, alone: bool = False, stall_s: float = STALL_S) -> None:
+        self.pulse = 0  # rises while all ranks answer
+        self._stall_s, self._stall = stall_s, ""
         alone = alone or not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
         self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
         self._gloo: Any = None if alone else dist.new_group(backend="gloo", timeout=TIMEOUT)
@@ -72,6 +91,12 @@ class Group:
         self._agree(error)
         return result
 
+    def each_on_storage(self, action: Callable[[], T]) -> T:
+        """As `each`, for an action that may block on storage and uses no device."""
+        result, error = self._attempt_on_thread(action, here=True)
+        self._agree(error)
+        return result
+
     def any(self, test: Callable[[], bool]) -> bool:
         """Whether `test` holds on any rank."""
         result, error = _attempt(test)
@@ -80,9 +105,9 @@ class Group:
     def scatter(self, offer: Any, decide: Callable[[list[Any]], Sequence[T]]) -> T:
         """Rank 0 gets every rank's offer, and decides on one answer for each."""
         offers = self._exchange({0: offer})
-        answers, error = _attempt(lambda: decide(offers) if self.rank == 0 else ())
+        answers, error = self._attempt_on_thread(lambda: decide(offers), here=self.rank == 0)
         failure = _describe(error)
-        messages = [(None, failure)] * self.size if error else [(answer, None) for answer in answers]
+        messages = [(None, failure)] * self.size if error else [(answer, None) for answer in answers or ()]
         ((answer, failure),) = self._exchange(dict(enumerate(messages)))
         _raise_first([failure], error)
         return answer
@@ -96,12 +121,13 @@ class Group:
 
     def run(self, action: Callable[[T], object], items: Iterable[T], threads: int = THREADS) -> None:
         """Call `action` on this rank's items, on threads. Within a second of a failure, all ranks drop the rest."""
+        if self._stall:
+            raise StalledError(self._stall)
         pending = list(items)[::-1]
         errors: list[BaseException] = []
-        inference, deadline = torch.is_inference_mode_enabled(), time.monotonic() + STALL_S
+        inference = torch.is_inference_mode_enabled()
 
         def work() -> None:
-            nonlocal deadline
             with torch.inference_mode(inference), torch.no_grad():
                 while not errors:
                     try:
@@ -112,25 +138,38 @@ class Group:
                         action(item)
                     except BaseException as error:  # even SystemExit, which would otherwise pass for success
                         errors.append(error)
-                    deadline = time.monotonic() + STALL_S
+                    note_progress()
 
         # Not an executor, which refuses work once the main thread has ended, and cannot leave a stuck thread behind.
-        workers = [threading.Thread(target=work, daemon=True) for _ in range(min(threads, len(pending)))]
+        workers = [_Worker(target=work, daemon=True) for _ in range(min(threads, len(pending)))]
         for worker in workers:
             worker.start()
+        # Idle time is counted in beats, so a job that was suspended does not wake to a stall.
+        busy, beat, idle_s, progress = True, min(_HEARTBEAT_S, self._stall_s / 10), 0.0, 0
         try:
-            busy = True
             while busy:
-                busy = _still_working(workers, time.monotonic() + _HEARTBEAT_S)
-                if busy and time.monotonic() > deadline:
-                    errors.append(CheckpointError(f"no read or write has finished for {STALL_S:g} s"))
+                busy = _still_working(workers, time.monotonic() + beat)
+                before, progress = progress, sum(worker.progress for worker in workers)
+                idle_s = idle_s + beat if progress == before else 0.0
+                if busy and idle_s >= self._stall_s:
+                    task = next((f", trying to {each.task}" for each in workers if each.is_alive() and each.task), "")
+                    errors.insert(0, StalledError(f"no read or write has finished for {self._stall_s:g} s{task}"))
                 busy = self._agree(errors[0] if errors else None, busy)
+        except StalledError as error:
+            self._stall, idle_s = str(error), self._stall_s
+            raise
         finally:
             pending.clear()
-            _still_working(workers, deadline)
+            _still_working(workers, time.monotonic() + self._stall_s - idle_s)
+
+    def _attempt_on_thread(self, action: Callable[[], Any], here: bool) -> tuple[Any, BaseException | None]:
+        outcomes: list[tuple[Any, BaseException | None]] = []
+        self.run(lambda _: outcomes.append(_attempt(action)), [None] * here)
+        return outcomes.pop() if here else (None, None)
 
     def _exchange(self, messages: dict[int, Any]) -> list[Any]:
         """Send objects to some ranks; return those that were sent here, in rank order."""
+        self.pulse += 1
         if self.size == 1:
             return list(messages.values())
         encoded = [pickle.dumps(messages[rank], -1) if rank in messages else b"" for rank in range(self.size)]
@@ -161,13 +200,12 @@ def _describe(error: BaseException | None, rank: int | None = None) -> _Failure:
     message = str(error) if isinstance(error, MpcoreError) else f"{type(error).__name__}: {error}"
     if rank is not None and not message.startswith("rank "):
         message = f"rank {rank}: {message}"
-    return isinstance(error, DamagedCheckpointError), message
+    return _KINDS.index(type(error) if type(error) in _KINDS else CheckpointError), message
 
 
 def _raise_first(failures: Iterable[_Failure], cause: BaseException | None) -> None:
-    # It is damage only where no rank met anything else.
     if first := min(filter(None, failures), key=lambda failure: failure[0], default=None):
-        raise (DamagedCheckpointError if first[0] else CheckpointError)(first[1]) from cause
+        raise _KINDS[first[0]](first[1]) from cause
 
 
 def _attempt(action: Callable[[], Any]) -> tuple[Any, BaseException | None]:
@@ -177,7 +215,7 @@ def _attempt(action: Callable[[], Any]) -> tuple[Any, BaseException | None]:
         return None, error
 
 
-def _still_working(workers: list[threading.Thread], deadline: float) -> bool:
+def _still_working(workers: list[_Worker], deadline: float) -> bool:
     for worker in workers:
         worker.join(max(deadline - time.monotonic(), 0))
     return any(worker.is_alive() for worker in workers)

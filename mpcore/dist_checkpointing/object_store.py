@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from mpcore.dist_checkpointing.group import note_progress
 from mpcore.dist_checkpointing.stores import Reader, Store
 from mpcore.errors import CheckpointError
 
@@ -13,6 +14,8 @@ try:
     from obstore.store import from_url
 except ImportError as error:
     raise CheckpointError("checkpoints at a URL need obstore: pip install obstore") from error
+
+_DELETES_A_REQUEST = 1000
 
 
 @contextmanager
@@ -73,16 +76,20 @@ class ObjectStore(Store):
     @_as_os_errors()
     def _delete(self, names: list[str]) -> None:
         try:
-            self._client.delete([self._prefix + name for name in names])
+            for start in range(0, len(names), _DELETES_A_REQUEST):
+                self._client.delete([self._prefix + name for name in names[start : start + _DELETES_A_REQUEST]])
+                note_progress()
         except FileNotFoundError:  # S3 ignores absent objects, but the other stores stop at them
             for name in names:
                 with suppress(FileNotFoundError):
                     self._client.delete(self._prefix + name)
+                note_progress()
 
     @_as_os_errors()
     def _move(self, target: "ObjectStore", marker: str) -> None:
         names = [item["path"].removeprefix(self._prefix) for item in self._client.list(self._prefix).collect()]
         for name in sorted(names, key=lambda name: name == marker):
             self._client.copy(self._prefix + name, target._prefix + name)
+            note_progress()
         self._delete([marker])
         self._delete(names)

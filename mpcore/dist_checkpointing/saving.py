@@ -11,7 +11,7 @@ from typing import Any, Self, TypedDict, Unpack
 from weakref import WeakValueDictionary
 
 from mpcore.dist_checkpointing import folder
-from mpcore.dist_checkpointing.group import Group
+from mpcore.dist_checkpointing.group import STALL_S, Group
 from mpcore.dist_checkpointing.manifest import ATTACHMENTS, STORAGES, Manifest, StoredChunk, StoredTensor
 from mpcore.dist_checkpointing.memory import synchronize
 from mpcore.dist_checkpointing.plan import Plan, RankPlan, ShardInfo, make_plan
@@ -47,13 +47,16 @@ class Saver:
     """Saves again and again, keeping its process group, its plan and its snapshot buffers. Methods are collective.
 
     `snapshot_limit` is the bytes of snapshot that a host may hold; by default, most of its free memory.
+    After `stall_s` in which some rank has finished no file, that save and all later ones fail.
     With `alone`, this process saves by itself even where there is a process group.
     """
 
-    def __init__(self, format: str = "zarr", *, snapshot_limit: int | None = None, alone: bool = False) -> None:
+    def __init__(
+        self, format: str = "zarr", *, snapshot_limit: int | None = None, stall_s: float = STALL_S, alone: bool = False
+    ) -> None:
         if format not in STORAGES:
             raise CheckpointError(f"unknown checkpoint format {format!r}; choose from {', '.join(STORAGES)}")
-        self.group = Group(alone)
+        self.group = Group(alone, stall_s)
         self._storage, self._snapshot_limit = STORAGES[format], snapshot_limit
         self._shards: list[ShardInfo] | None = None  # what the plan was made for
         self._rank_plan = RankPlan()
@@ -178,7 +181,7 @@ class Saver:
         suffix, token = group.on_first(lambda: folder.begin(job.store, self._file_names(job), job.overwrite))
         staged = job.store.sibling(suffix) if suffix else job.store
         try:
-            group.each(lambda: folder.check_shared(staged, folder.JOURNAL, token, job.store))
+            group.each_on_storage(lambda: folder.check_shared(staged, folder.JOURNAL, token, job.store))
             written = Writer(group, staged, self._storage, self._rank_plan, job.parts).write()
             group.decide((written, job.values), lambda offers: self._commit(job, staged, offers))
         except CheckpointError:

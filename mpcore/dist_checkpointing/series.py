@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from mpcore.dist_checkpointing import folder
 from mpcore.dist_checkpointing.errors import DamagedCheckpointError
+from mpcore.dist_checkpointing.group import STALL_S
 from mpcore.dist_checkpointing.loading import open_checkpoint
 from mpcore.dist_checkpointing.saving import Files, Saver
 from mpcore.dist_checkpointing.source import StoredSource
@@ -45,11 +46,12 @@ class CheckpointSeries:
         format: str = "zarr",
         *,
         snapshot_limit: int | None = None,
+        stall_s: float = STALL_S,
     ) -> None:
         if any(count is not None and count < 1 for count in (keep, keep_every)):
             raise CheckpointError(f"keep and keep_every are at least 1, not {keep} and {keep_every}")
         self._root, self._keep, self._keep_every = open_store(root), keep, keep_every
-        self._saver = Saver(format, snapshot_limit=snapshot_limit)
+        self._saver = Saver(format, snapshot_limit=snapshot_limit, stall_s=stall_s)
         self._group = self._saver.group
 
     def __enter__(self) -> Self:
@@ -57,6 +59,10 @@ class CheckpointSeries:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def pulse(self) -> int:
+        """Rises while a save goes on and every rank takes part in it. Not collective."""
+        return self._group.pulse
 
     def path(self, step: int) -> str:
         return self._root.locate(_name(step))
@@ -126,7 +132,7 @@ class CheckpointSeries:
                 raise CheckpointError(f"{error}; checkpoints need storage that all ranks share") from error
 
         self._group.on_first(open_first)
-        return self._group.each(open_others)
+        return self._group.each_on_storage(open_others)
 
     def _restore(self, restore: Callable[[StoredSource], T], source: StoredSource) -> T:
         damage = None
@@ -153,10 +159,10 @@ class CheckpointSeries:
         token = self._group.on_first(lambda: uuid.uuid4().hex)
         probe, name = self._root.child(f".probe-{token}"), str(self._group.rank)
         try:
-            self._group.each(lambda: probe.write(name, [token.encode()]))
-            self._group.each(lambda: folder.check_shared(probe, "0", token, self._root))
+            self._group.each_on_storage(lambda: probe.write(name, [token.encode()]))
+            self._group.each_on_storage(lambda: folder.check_shared(probe, "0", token, self._root))
         finally:
-            self._group.each(lambda: probe.delete([name]))
+            self._group.each_on_storage(lambda: probe.delete([name]))
 
     def _check_room(self, size: int, steps: range | list[int] | None) -> None:
         present = [step for step in _steps(self._root) if folder.status(self._store(step)) == "complete"]

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpcore.dist_checkpointing.errors import DamagedCheckpointError
-from mpcore.dist_checkpointing.group import THREADS, compute_threads
+from mpcore.dist_checkpointing.group import THREADS, compute_threads, note_progress
 from mpcore.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -139,6 +139,7 @@ class Store(ABC):
     def _retry(self, verb: str, name: str, action: Callable[[], T], again: bool = True) -> T:
         delays = iter(RETRY_DELAYS_S if again else ())
         while True:
+            note_progress(f"{verb} {self.locate(name)}")
             try:
                 return action()
             except OSError as error:
@@ -292,9 +293,11 @@ class LocalStore(Store):
         for name in names:
             with suppress(*_ABSENT):
                 (self._path / name).unlink()
+            note_progress()
         for folder in sorted(folders_of(names), key=len, reverse=True):
             with suppress(OSError):
                 (self._path / folder).rmdir()
+            note_progress()
 
     def _move(self, target: "LocalStore", marker: str) -> None:
         self._path.rename(target.root)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -18,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from mpcore import dist_checkpointing as dc
-from mpcore.dist_checkpointing import group, snapshot
+from mpcore.dist_checkpointing import snapshot
 from mpcore.dist_checkpointing.stores import LocalStore
 from tests.dist_checkpointing.helpers import (
     FORMATS,
@@ -122,17 +123,48 @@ def test_a_full_disk_on_one_rank(ranks, tmp_path, asynchronous):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_stalled_disk_fails_on_all_ranks(ranks, tmp_path):
-    def run():
-        released = threading.Event()
-        stalled = mock.patch.object(LocalStore, "write_bulk", side_effect=lambda *_: released.wait())
-        with mock.patch.object(group, "STALL_S", 0.5), stalled if rank() == 1 else nullcontext():
-            error = failure_of(dc.save, step_state(1), tmp_path / "c")
-        released.set()
-        return error
+@pytest.mark.parametrize(
+    ("victim", "method", "place", "survivor"),
+    [
+        (0, "_write", "write {}/step_00000002/.unfinished", 1),
+        (1, "_open", "read {}/step_00000002/.unfinished", 1),
+        (1, "_write", "write {}/step_00000002/w/c.1.0", 1),
+        (0, "_write", "write {}/step_00000002/manifest.json.tmp", 1),
+        (0, "_write", "write {}/step_00000001/.unfinished", 2),
+    ],
+    ids=["journal", "probe", "chunk", "commit", "retention"],
+)
+def test_a_stall_in_each_phase_fails_on_all_ranks(ranks, tmp_path, victim, method, place, survivor):
+    place = place.format(tmp_path)
 
-    assert all("no read or write has finished" in str(error) for error in ranks(2, run))
-    assert dc.find_latest(tmp_path / "c") is None
+    def run():
+        save_steps(tmp_path, [1])
+        original, released = getattr(LocalStore, method), threading.Event()
+
+        def stalling(self, name, *args, **kwargs):
+            if rank() == victim and place.endswith(self.locate(name)):
+                released.wait()
+                raise SystemExit
+            return original(self, name, *args, **kwargs)
+
+        with mock.patch.object(LocalStore, method, stalling):
+            error = failure_of(lambda: save_steps(tmp_path, [2], keep=1, stall_s=1))
+        released.set()
+        return str(error)
+
+    assert ranks(2, run) == [f"rank {victim}: no read or write has finished for 1 s, trying to {place}"] * 2
+    assert resume(tmp_path) == survivor
+
+
+def test_a_slow_commit_that_goes_on_is_no_stall(ranks, tmp_path):
+    def run():
+        write = os.write
+        slow = mock.patch("os.write", lambda *args: time.sleep(0.05) or write(*args))
+        with slow, dc.Saver(stall_s=1) as saver:
+            saver.save(step_state(1), tmp_path, files={str(number): b"x" for number in range(30)})
+
+    ranks(2, run)
+    assert len(dc.open_checkpoint(tmp_path).files) == 30
 
 
 def test_ranks_on_different_disks_are_refused(ranks, tmp_path):
