@@ -95,7 +95,9 @@ def program(schedule: Schedule, stages: int, rank: int) -> list[Pass | Exchange]
     message at the simulated time when it is ready. All ranks then follow one global order, in which the earliest
     unfinished message is first in line at both ends: there is no deadlock, whatever the real times are.
     """
-    pp, timeline = len(schedule), simulate(schedule, [Cost()] * stages)
+    # Typical times, with room for messages. With equal ones most receives would be posted together with a send, and
+    # so only after the pass that they should overlap.
+    pp, timeline = len(schedule), simulate(schedule, [Cost(1, 1.25, 0.75)] * stages, latency=0.25)
     exchanges: dict[float, Exchange] = defaultdict(lambda: Exchange([], []))
     for sender in sorted({(rank - 1) % pp, rank, (rank + 1) % pp}):
         for step, (_, end) in zip(schedule[sender], timeline[sender], strict=True):

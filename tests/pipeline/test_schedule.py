@@ -1,12 +1,21 @@
 import random
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from itertools import product
 
 import pytest
 
 from mpcore.pipeline.picture import picture
-from mpcore.pipeline.schedule import Kind, Pass, forward_only, make_schedule, most_in_flight, shortened
+from mpcore.pipeline.schedule import (
+    Kind,
+    Pass,
+    deferring_stages,
+    forward_only,
+    make_schedule,
+    most_in_flight,
+    shortened,
+)
 from mpcore.pipeline.simulator import Cost, Exchange, duration, program, simulate, step_time
 from mpcore.pipeline.step import micro_batching
 
@@ -43,6 +52,31 @@ def run_with_blocking_messages(programs):
         assert (sum(map(len, queues)), len(sent), len(received)) != before, "deadlock"
     # Messages have no tags, so each pair of ranks must post them in the same order.
     assert all(order["receive", *pair] == steps for (kind, *pair), steps in order.items() if kind == "send")
+
+
+def time_on_streams(programs, times, latency):
+    """A rank computes on one stream and runs its exchanges on another, in order. A message needs both of its ends."""
+    after = {}  # for each event, its duration and the events that it follows
+    for rank, actions in enumerate(programs):
+        computed = exchanged = None
+        deferring = deferring_stages([action for action in actions if isinstance(action, Pass)])
+        for action in actions:
+            if isinstance(action, Pass):
+                whole = action.kind == Kind.BACKWARD and action.stage not in deferring
+                time = times[action.kind] + whole * times.weight_gradient
+                after[action], computed = (time, [computed, ("taken", action)]), action
+                continue
+            start, end = ("start", rank, id(action)), ("end", rank, id(action))
+            after[start], exchanged = (0, [computed, exchanged]), end
+            after[end] = (0, [("moved", step) for step in action.sends + action.receives])
+            for step in action.sends + action.receives:
+                after.setdefault(("moved", step), (latency, []))[1].append(start)
+            after.update({("taken", step): (0, [end]) for step in action.receives})
+    ends = {}
+    for event in TopologicalSorter({event: earlier for event, (_, earlier) in after.items()}).static_order():
+        time, earlier = after.get(event, (0, []))
+        ends[event] = time + max((ends[other] for other in earlier), default=0)
+    return max(ends.values())
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -82,6 +116,17 @@ def test_zero_bubble_idles_a_third_as_long_with_pp_micro_batches_on_a_rank(pp, c
         assert 3 * idle("zero_bubble", pp, chunks, count) <= idle("1f1b", pp, chunks, count)
         for passes in make_schedule("zero_bubble", pp, chunks, count):
             assert most_in_flight(passes, [1] * pp * chunks) <= pp * chunks
+
+
+@pytest.mark.parametrize("cost", [Cost(), Cost(1, 1.35, 0.85), Cost(1, 2.2, 0.85)])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_order_of_messages_holds_up_no_computation(name, cost):
+    """Against the simulator, where each message leaves when it is ready."""
+    for pp, chunks in product([4, 8], [1, 2]):
+        schedule, stages = make_schedule(name, pp, chunks, 32), pp * chunks
+        programs = [program(schedule, stages, rank) for rank in range(pp)]
+        ideal = duration(simulate(schedule, [cost] * stages, latency=0.2))
+        assert ideal - 1e-6 <= time_on_streams(programs, cost, latency=0.2) <= 1.03 * ideal
 
 
 def test_what_ranks_keep():
