@@ -1,6 +1,7 @@
 """Megatron's token files: `.bin` holds the raw tokens, and `.idx` their type and the bounds of each sequence."""
 
 import struct
+from bisect import bisect_left
 from pathlib import Path
 from typing import BinaryIO
 
@@ -52,16 +53,38 @@ def read_token_type(prefix: str) -> np.dtype:
     if not sequences or not documents:
         raise DataError(f"{index} lists no documents.")
 
-    dtype = np.dtype(TOKEN_TYPES[code])
-    lengths = np.memmap(index, "<i4", "r", HEADER.size, sequences)
-    table = np.memmap(index, "<i8", "r", HEADER.size + 4 * sequences, sequences + documents)
-    offsets, document_starts = table[:sequences], table[sequences:]
+    dtype, lengths, offsets, first_sequences = _tables(index)
     checked = np.linspace(0, sequences - 1, min(sequences, CHECKED_SEQUENCES)).round().astype(np.int64)
     ends = offsets[checked] + lengths[checked].astype(np.int64) * dtype.itemsize
-    if offsets[0] or (ends[:-1] != offsets[checked[:-1] + 1]).any() or document_starts[-1] != sequences:
+    if offsets[0] or (ends[:-1] != offsets[checked[:-1] + 1]).any() or first_sequences[-1] != sequences:
         raise DataError(f"{index} is damaged: its lengths, offsets and documents disagree.")
     if (size := Path(f"{prefix}.bin").stat().st_size) != ends[-1]:
         raise DataError(f"{prefix}.bin has {size:,} bytes, but {index} describes {ends[-1]:,}: one is cut or replaced.")
     if not size:
         raise DataError(f"{prefix}.bin holds no tokens.")
     return dtype
+
+
+def document_starts(prefix: str, start: int, stop: int) -> np.ndarray:
+    """The positions in [start, stop) of the tokens that begin a document, ascending and each once."""
+    index = Path(f"{prefix}.idx")
+    try:
+        dtype, _, offsets, first_sequences = _tables(index)
+        # Bisection by hand, since np.searchsorted would copy a whole table to align it.
+        sequences = [bisect_left(offsets, position * dtype.itemsize) for position in (start, stop)]
+        low, high = (bisect_left(first_sequences, sequence) for sequence in sequences)
+        positions, rests = np.divmod(np.unique(offsets[first_sequences[low:high]]), dtype.itemsize)
+        if rests.any() or (positions < start).any() or (positions >= stop).any():
+            raise ValueError("its offsets are out of order")
+    except (OSError, ValueError, LookupError, struct.error) as error:
+        raise DataError(f"Cannot read the documents' bounds from {index}: {error}") from error
+    return positions
+
+
+def _tables(index: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+    """The token type; each sequence's length and byte offset; and each document's first sequence, then their count."""
+    content = np.asarray(np.memmap(index, np.uint8, "r"))
+    _, _, code, sequences, documents = HEADER.unpack_from(content.data)
+    lengths = np.frombuffer(content.data, "<i4", sequences, HEADER.size)
+    table = np.frombuffer(content.data, "<i8", sequences + documents, HEADER.size + 4 * sequences)
+    return np.dtype(TOKEN_TYPES[code]), lengths, table[:sequences], table[sequences:]

@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
@@ -120,3 +121,15 @@ def _pieces(box: Box, data: Tensor | LazyTensor) -> Iterator[Box]:
 
 def _current(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def pin(buffer: np.ndarray, gpu: torch.device, owner: object) -> None:
+    """Page-locks `buffer` while `owner` lives. torch's own pinned allocator rounds sizes up to a power of two."""
+    with torch.cuda.device(gpu):
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, buffer.nbytes, 1))
+    weakref.finalize(owner, _unpin, buffer, gpu).atexit = False
+
+
+def _unpin(buffer: np.ndarray, gpu: torch.device) -> None:
+    with torch.cuda.device(gpu):  # a background thread's device is GPU 0, where every rank would make a context
+        torch.cuda.cudart().cudaHostUnregister(buffer.ctypes.data)

@@ -1,18 +1,16 @@
 """A copy in host memory of what this rank supplies to a save, in a buffer that is kept between saves."""
 
 import socket
-import weakref
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
-import torch
 
 from mpcore.dist_checkpointing.boxes import corner, extent, volume
 from mpcore.dist_checkpointing.group import Group, compute_threads
 from mpcore.dist_checkpointing.host import available_memory
-from mpcore.dist_checkpointing.memory import allocate, as_tensor, copy_out, shaped, synchronize
+from mpcore.dist_checkpointing.memory import allocate, as_tensor, copy_out, pin, shaped, synchronize
 from mpcore.dist_checkpointing.tensors import ShardedTensor
 from mpcore.dist_checkpointing.writer import Part
 
@@ -25,9 +23,7 @@ class Snapshot:
         starts = [0, *accumulate(size + -size % 64 for size in sizes)]
         buffer = allocate(starts.pop())
         if gpu := next((shard.data.device for shard, _ in parts if shard.data.device.type == "cuda"), None):
-            with torch.cuda.device(gpu):  # torch's own pinned allocator would round the size up to a power of two
-                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, buffer.nbytes, 1))
-            weakref.finalize(self, _unpin, buffer, gpu).atexit = False
+            pin(buffer, gpu, self)
         self._arrays: list[np.ndarray] = []
         self.parts: list[Part] = []
         for (shard, box), start in zip(parts, starts, strict=True):
@@ -57,8 +53,3 @@ def shortfall(group: Group, needed: int, limit: int | None) -> str | None:
 
     room = int(available_memory() * _USABLE_FRACTION) if limit is None else limit
     return group.decide((socket.gethostname(), needed, room), judge)
-
-
-def _unpin(buffer: np.ndarray, gpu: torch.device) -> None:
-    with torch.cuda.device(gpu):  # a background thread's device is GPU 0, where every rank would make a context
-        torch.cuda.cudart().cudaHostUnregister(buffer.ctypes.data)

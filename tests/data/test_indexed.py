@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpcore.data import Loader
-from mpcore.data.indexed import write_index
+from mpcore.data.indexed import document_starts, write_index
 from mpcore.data.sources import FileSource
 from mpcore.errors import DataError
 from tests.data.helpers import MEGATRON, make_blend, write_source
@@ -47,6 +47,25 @@ def test_writes_the_index_that_megatron_wrote(name):
     assert written.getvalue() == (MEGATRON / f"{name}.idx").read_bytes()
 
 
+@given(
+    documents=st.lists(st.lists(st.integers(0, 4), min_size=1, max_size=3), min_size=1, max_size=40),
+    dtype=st.sampled_from(["<u2", "<i4"]),
+    ends=st.tuples(st.floats(0, 1), st.floats(0, 1)),
+)
+def test_any_index_gives_its_tokens_and_its_documents(tmp_path_factory, documents, dtype, ends):
+    """A document is a list of sequence lengths; some are empty."""
+    prefix, lengths = tmp_path_factory.mktemp("any") / "x", np.concatenate([*documents, [1]])
+    last = [number == len(document) for document in documents for number in range(1, len(document) + 1)]
+    tokens = np.arange(lengths.sum(), dtype=dtype)
+    tokens.tofile(f"{prefix}.bin")
+    with Path(f"{prefix}.idx").open("wb") as index:
+        write_index(index, tokens.dtype, lengths, np.array([*last, True]))
+    assert FileSource(str(prefix)).tokens().tolist() == tokens.tolist()
+    start, stop = sorted(round(end * len(tokens)) for end in ends)
+    starts = {0, *np.cumsum([sum(document) for document in documents]).tolist()}
+    assert document_starts(str(prefix), start, stop).tolist() == sorted(starts & set(range(start, stop)))
+
+
 @pytest.mark.parametrize("suffix", ["", ".bin", ".idx"])
 def test_prefix_may_be_typed_with_a_suffix(tmp_path, suffix):
     prefix = write_source(tmp_path / "my 語料 v1.2", range(9))
@@ -81,11 +100,13 @@ def test_cut_or_missing_tokens_are_refused(tmp_path):
         FileSource(str(tmp_path / "typo"))
 
 
+@settings(max_examples=300)
 @given(at=st.integers(0, 161), value=st.binary(min_size=1, max_size=8), keep=st.none() | st.integers(0, 161))
 def test_any_damage_gives_an_error_or_the_right_tokens(tmp_path_factory, at, value, keep):
     prefix = with_index(tmp_path_factory.mktemp("damaged"), lambda index: put(at, value)(index)[:keep])
     try:
         tokens = FileSource(prefix).tokens()
+        assert set(document_starts(prefix, 2, len(tokens))) <= set(range(2, len(tokens)))
     except DataError as error:
         assert "x.idx" in str(error)
     else:
