@@ -37,6 +37,7 @@ GPT2 = LLAMA | {
     "mlp_bias": True,
     "tie_embeddings": True,
 }
+MOE = AWKWARD | {"num_layers": 3, "moe": {"num_experts": 8, "top_k": 2, "aux_loss_weight": 0.5}}
 # The clip always fires. A large eps keeps Adam from blowing up the rounding noise of gradients that are nearly zero.
 OPTIMIZER = OptimizerConfig(lr=1e-2, eps=1e-4, clip_grad=0.05)
 
@@ -53,6 +54,13 @@ class Job:
     recompute: str = "selective"
     kernels: str = "default"
     bucket_size: int | None = 5000
+    offload: bool = False
+    documents: bool = False
+    precision: str = "bf16"
+    backend: str = "native"
+
+    def document_starts(self, tokens):
+        return tokens % 7 == 0 if self.documents else None
 
     def batches(self):
         """Rows have from 1 to all of their tokens scored."""
@@ -87,26 +95,34 @@ def assemble(boxes_by_rank):
 
 def build(job, initialize=True):
     state = ParallelState.create(**job.layout)
-    kernels = Kernels.triton() if job.kernels == "triton" else Kernels.select(state.device, job.kernels == "compiled")
+    kernels = Kernels.select(state.device, job.kernels == "compiled", precision=job.precision, backend=job.backend)
+    kernels = Kernels.triton() if job.kernels == "triton" else kernels
     config = ModelConfig(**job.model)
     model = GPT(config, state, dtype=job.dtype, recompute=job.recompute, kernels=kernels, initialize=initialize)
+    settings = OPTIMIZER.model_copy(update={"offload": job.offload})
     optimizer = DistributedOptimizer(
-        model, state, OPTIMIZER, kernels=kernels, overlap_gather=True, bucket_size=job.bucket_size
+        model, state, settings, kernels=kernels, overlap_gather=True, bucket_size=job.bucket_size
     )
     return model, optimizer
 
 
 def run_batch(job, model, optimizer, batch, **options):
     tokens, labels, ids = (x.tensor_split(model.state.dp.size)[model.state.dp.rank] for x in batch)
-    options |= {"micro_batch_size": job.micro_batch_size, "sample_ids": ids}
+    options |= {
+        "micro_batch_size": job.micro_batch_size,
+        "sample_ids": ids,
+        "document_starts": job.document_starts(tokens),
+    }
     return forward_backward(model, tokens, labels, optimizer, **options)
 
 
 def _train_rank(job):
     model, optimizer = build(job)
-    record = {"initial": boxes(model.sharded_state_dict()), "losses": [], "norms": [], "gradients": []}
+    record = {"initial": boxes(model.sharded_state_dict()), "losses": [], "norms": [], "gradients": [], "loads": []}
     for batch in job.batches():
         record["losses"].append(run_batch(job, model, optimizer, batch).item())
+        if model.balance:
+            record["loads"].append([x.tolist() for x in model.balance.load()])
         record["gradients"].append(boxes(optimizer.sharded_gradients()))
         record["norms"].append(optimizer.step().item())
     with torch.no_grad():
@@ -117,11 +133,12 @@ def _train_rank(job):
 def train(job, ranks=None, world_size=1):
     """Losses (the last is an evaluation), norms, each step's gradients, and the initial and final weights."""
     records = ranks(world_size, _train_rank, job) if ranks else [_train_rank(job)]
-    for name in ("losses", "norms"):
+    for name in ("losses", "norms", "loads"):
         assert all(record[name] == records[0][name] for record in records), f"the ranks' {name} differ"
     return {
         "losses": records[0]["losses"],
         "norms": records[0]["norms"],
+        "loads": records[0]["loads"],
         "gradients": [assemble(step) for step in zip(*(record["gradients"] for record in records), strict=True)],
         **{name: assemble(record[name] for record in records) for name in ("initial", "final")},
     }
@@ -130,13 +147,13 @@ def train(job, ranks=None, world_size=1):
 def assert_matches(actual, expected, tolerance=1e-5):
     """Each tensor is within `tolerance` of its own largest element."""
     torch.testing.assert_close(actual["initial"], expected["initial"], rtol=0, atol=0)
-    for name in ("losses", "norms"):
+    for name in ("losses", "norms", "loads"):
         torch.testing.assert_close(actual[name], expected[name], rtol=tolerance, atol=0)
     for step, (ours, theirs) in enumerate(zip(actual["gradients"], expected["gradients"], strict=True)):
         assert ours.keys() == theirs.keys()
         for key, gradient in theirs.items():
             # Without RoPE, softmax cancels a bias on the keys: its gradient is rounding noise, on the scale of q's.
-            scale = theirs[key.replace(".k.bias", ".q.bias")].abs().max()
+            scale = theirs[key.replace(".k.bias", ".q.bias")].abs().max().clamp(min=1e-30)  # an idle expert
             error = (ours[key] - gradient).abs().max() / scale
             assert error <= tolerance, f"step {step + 1}: the gradient of {key} is off by {error:.1e}"
     torch.testing.assert_close(actual["final"], expected["final"], rtol=tolerance, atol=tolerance)

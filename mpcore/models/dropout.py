@@ -3,7 +3,8 @@
 from torch import Tensor, nn
 
 from mpcore.kernels.random import make_key
-from mpcore.models.context import Blueprint, Positions
+from mpcore.models.context import Blueprint
+from mpcore.models.positions import Positions
 
 
 class Dropout(nn.Module):

@@ -1,6 +1,7 @@
 """One rank's part of a GPT: its pipeline stages, and its tensor-parallel shard of each."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,32 +9,35 @@ from torch import Tensor, nn
 
 from mpcore.config import ModelConfig, TrainConfig
 from mpcore.config.run import Recompute
-from mpcore.dist_checkpointing import ShardedTensor
 from mpcore.kernels import Kernels
+from mpcore.models.balance import Balance
 from mpcore.models.block import Block, add
 from mpcore.models.cache import KVCache
-from mpcore.models.context import Blueprint, Positions
+from mpcore.models.context import Blueprint
 from mpcore.models.dropout import Dropout
 from mpcore.models.norm import Norm
-from mpcore.models.rotary import rotation
+from mpcore.models.positions import Positions, token_shares
 from mpcore.models.stages import split_layers
-from mpcore.parallel import IGNORED, Axis, ParallelState, VocabParallelEmbedding, sharding
-from mpcore.parallel.regions import own_tokens
+from mpcore.parallel import IGNORED, Axis, ParallelState, VocabParallelEmbedding, sharding, weights
+from mpcore.parallel.gathering import shard_weights
 
 _DEFAULTS = TrainConfig()
 
 
-def check_batch(tokens: Tensor, labels: Tensor | None, sample_ids: Tensor | None) -> None:
-    if tokens.dim() != 2 or (labels is not None and labels.shape != tokens.shape):
-        shapes = [tuple(x.shape) for x in (tokens, labels) if x is not None]
-        raise ValueError(f"tokens and labels need the same shape, [batch, sequence]; these have {shapes}")
+LossFunction = Callable[[Tensor, Tensor], Tensor]
+
+
+def check_batch(tokens: Tensor, labels: Tensor | None, sample_ids: Tensor | None, starts: Tensor | None) -> None:
+    shapes = [tuple(x.shape) for x in (tokens, labels, starts) if x is not None]
+    if tokens.dim() != 2 or len(set(shapes)) > 1:
+        raise ValueError(f"tokens, labels and document_starts need the same shape, [batch, sequence], not {shapes}")
     if sample_ids is not None and sample_ids.shape != tokens.shape[:1]:
         raise ValueError(f"{len(tokens)} rows need as many sample_ids, not {tuple(sample_ids.shape)}")
 
 
 class LearnedPositions(sharding.ShardedModule):
     def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint.state)
+        super().__init__(blueprint.state, blueprint.kernels)
         shape = (blueprint.config.max_position_embeddings or 0, blueprint.config.hidden_size)
         piece = sharding.replicated(shape, self.state.tp, self.state.sequence_parallel)
         self.add_parameter("weight", shape, blueprint.dtype, [piece])
@@ -74,9 +78,7 @@ class GPT(nn.Module):
 
         def table() -> VocabParallelEmbedding:
             sizes = (config.vocab_size, config.hidden_size)
-            return VocabParallelEmbedding(
-                *sizes, state, replicas=tied, kernels=self.kernels, **blueprint.matrix_options()
-            )
+            return VocabParallelEmbedding(*sizes, state, replicas=tied, **blueprint.matrix_options())
 
         # Registered in the order of use, which the optimizer's buckets follow.
         if pp.rank == 0:
@@ -91,8 +93,10 @@ class GPT(nn.Module):
                 self.output = table()
             elif pp.size > 1:
                 self.embedding = table()
+        self.balance = Balance(config, state) if config.moe else None
+        shard_weights(self, state)
         if initialize:
-            sharding.initialize(self, state, seed)
+            weights.initialize(self, state, seed)
 
     def forward(
         self,
@@ -100,6 +104,8 @@ class GPT(nn.Module):
         labels: Tensor | None = None,
         *,
         sample_ids: Tensor | None = None,
+        document_starts: Tensor | None = None,
+        loss_function: LossFunction | None = None,
         chunk: int = 0,
         hidden: Tensor | None = None,
         gradient_scale: Callable[[], Tensor] | None = None,
@@ -107,74 +113,71 @@ class GPT(nn.Module):
     ) -> Tensor:
         """The logits of [batch, sequence] `tokens`; or, given `labels`, the loss summed over those that are not -100.
 
-        In a pipeline this runs one `chunk`: all stages but the first take `hidden`, and all but the last return it.
+        Under CP every rank takes whole rows, and returns the logits or the loss of its own part of them.
         Dropout needs `sample_ids`, a number for each row that no other row of the run has.
+        A token where `document_starts` is true is at position 0, and attends to nothing before it.
+        In a pipeline this runs one `chunk`: all stages but the first take `hidden`, and all but the last return it.
         `gradient_scale` gives the gradient that the loss will get in backward; `output_loss` says why.
         With a `cache`, the tokens follow those that it holds, and only the last one's logits are returned.
         """
-        check_batch(tokens, labels, sample_ids)
-        batch, length = tokens.shape
-        start = cache.advance(length) if cache else 0
-        self.config.check_sequence_length(start + length)
-        padded = self._padded(length)
-        positions = self._positions(start, length, sample_ids, cache)
+        check_batch(tokens, labels, sample_ids, document_starts)
+        drops = self.training and bool(self.config.dropout)
+        if drops and sample_ids is None:
+            raise ValueError("training with dropout needs sample_ids, which key the masks")
+        positions = Positions(self.config, self.state, tokens, sample_ids if drops else None, document_starts, cache)
         if self.state.pp.rank == 0 and chunk == 0:
-            x = self.embedding(F.pad(tokens, (0, padded - length)).flatten())
+            x = self.embedding(positions.own(tokens, 0).flatten())
             if self.positions is not None:
-                x = x + self.positions(own_tokens(positions.indices.repeat(batch), self.state))
+                x = x + self.positions(positions.own_indices())
             x = self.embedding_dropout(x, positions)
         elif hidden is None:
             raise ValueError("a later pipeline stage needs the hidden state of the one before; use forward_backward")
         else:
             x = hidden
 
-        branch = None
+        branch, routings = None, {}
         for index in self.chunk_layers[chunk]:
-            x, branch = self.layers[str(index)](x, branch, positions)
-        if not self.is_last_stage(chunk):
-            return add(x, branch)
+            x, branch, routings[index] = self.layers[str(index)](x, branch, positions)
+        if self.is_last_stage(chunk):
+            normed, _ = self.final_norm.after_add(x, branch)
+            out = self._predict(normed, labels, positions, loss_function, gradient_scale)
+        else:
+            out = add(x, branch)
+        if self.balance and routings and labels is not None:
+            return self.balance.attach(out, routings, labels, gradient_scale)
+        return out
 
-        x, _ = self.final_norm.after_add(x, branch)
+    def _predict(
+        self,
+        x: Tensor,
+        labels: Tensor | None,
+        positions: Positions,
+        loss_function: LossFunction | None,
+        gradient_scale: Callable[[], Tensor] | None,
+    ) -> Tensor:
         output = self.embedding if self.config.tie_embeddings else self.output
-        if cache:
-            return output.logits(x.view(batch, length, -1)[:, -1])
-        if labels is None:
-            return output.logits(x).view(batch, padded, -1)[:, :length]
-        labels = F.pad(labels, (0, padded - length), value=IGNORED).flatten()
-        return output.loss(x, labels, gradient_scale() if gradient_scale else None)
+        if positions.cache:
+            return output.logits(x.unflatten(0, (positions.rows, -1))[:, -1])
+        labels = None if labels is None else positions.own(labels, IGNORED)
+        if labels is not None and not loss_function:
+            return output.loss(x, labels.flatten(), gradient_scale() if gradient_scale else None)
+        logits = output.logits(x).unflatten(0, (positions.rows, -1))[:, : positions.own_length]
+        if labels is not None and loss_function:
+            return loss_function(logits, labels[:, : positions.own_length]).float()
+        return logits
 
     def is_last_stage(self, chunk: int) -> bool:
         return self.state.pp.rank == self.state.pp.size - 1 and chunk == self.state.chunks - 1
 
     def empty_hidden(self, tokens: Tensor) -> Tensor:
         """A buffer for what one stage passes to the next."""
-        rows = len(tokens) * self._padded(tokens.shape[1]) // self._token_shares
+        rows = len(tokens) * -(-tokens.shape[1] // token_shares(self.state))
         return torch.empty(rows, self.config.hidden_size, dtype=self.dtype, device=self.state.device)
 
-    def sharded_state_dict(self) -> dict[str, ShardedTensor]:
-        return sharding.sharded_state_dict(self, self.state)
+    def sharded_state_dict(self) -> dict[str, Any]:
+        return weights.sharded_state_dict(self, self.state)
 
     def dtensor_state_dict(self) -> Mapping[str, Tensor]:
         from mpcore.parallel.dtensors import dtensor_state_dict  # DTensor takes most of a second to import
 
         return dtensor_state_dict(self, self.state, self._kv_sharing)
-
-    @property
-    def _token_shares(self) -> int:
-        return self.state.tp.size if self.state.sequence_parallel else 1
-
-    def _padded(self, length: int) -> int:
-        """Sequence parallelism needs equal shares. Attention is causal, so tokens added at the end change nothing."""
-        return length + -length % self._token_shares
-
-    def _positions(self, start: int, length: int, sample_ids: Tensor | None, cache: KVCache | None) -> Positions:
-        if cache and self.state.layout.least_ranks > 1:
-            raise ValueError("a KV cache needs the whole model on one rank")
-        positions = torch.arange(start, start + self._padded(length), device=self.state.device)
-        angles = rotation(self.config, positions, start + length) if self.config.position_embedding == "rope" else None
-        token_ids = None
-        if self.training and self.config.dropout:
-            if sample_ids is None:
-                raise ValueError("training with dropout needs sample_ids, which key the masks")
-            token_ids = own_tokens(((sample_ids[:, None] << 24) + positions).flatten(), self.state)
-        return Positions(positions, angles, token_ids, cache)

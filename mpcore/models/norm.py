@@ -10,7 +10,7 @@ class Norm(ShardedModule):
     bias: Tensor
 
     def __init__(self, blueprint: Blueprint, per_head: bool = False) -> None:
-        super().__init__(blueprint.state)
+        super().__init__(blueprint.state, blueprint.kernels)
         config, kernels = blueprint.config, blueprint.kernels
         shape = (config.head_size if per_head else config.hidden_size,)
         # Each TP rank sees only its own heads, or under sequence parallelism its own tokens.

@@ -1,31 +1,16 @@
-"""Parameters in one flat buffer, their fp32 gradients in another, and this rank's shard of their optimizer state."""
+"""For one flat buffer of weights: their fp32 gradients, and this rank's shard of their optimizer state."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from mpcore.kernels.split import join, split
-from mpcore.optimizer.layout import FlatBox, boxes_of_range
-from mpcore.parallel import Axis
-from mpcore.parallel.collectives import Pending, all_gather, reduce_scatter
-from mpcore.parallel.sharding import Holding, Piece, ShardedModule, Slot
-
-
-@dataclass(frozen=True)
-class Segment:
-    """A box of a logical tensor that lies in this rank's shard."""
-
-    key: str
-    piece: Piece
-    global_offset: tuple[int, ...]
-    box: FlatBox
-    index: tuple[slice, ...]
-
-    def of(self, shard: Tensor) -> Tensor:
-        return shard[self.box.start :][: math.prod(self.box.shape)].view(self.box.shape)[self.index]
+from mpcore.optimizer.offload import HostMemory
+from mpcore.parallel.collectives import Pending, reduce_scatter
+from mpcore.parallel.flat import FlatWeights, Segment
+from mpcore.parallel.sharding import ShardedModule
 
 
 class JoinedMain:
@@ -38,75 +23,77 @@ class JoinedMain:
         self.shape, self.device = weight.shape, weight.device
 
     def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
-        return join(self._weight[index], self._remainder[index])
+        return join(self._weight[index], self._remainder[index].to(self.device))
 
     def __setitem__(self, index: tuple[slice, ...], values: Tensor) -> None:
-        self._weight[index], self._remainder[index] = split(values.to(self.device, self.dtype))
+        for target, half in zip(
+            (self._weight, self._remainder), split(values.to(self.device, self.dtype)), strict=True
+        ):
+            target[index].copy_(half)
 
 
 class Bucket:
-    def __init__(self, members: Sequence[tuple[Holding, int]], size: int, dp: Axis) -> None:
-        """Moves each member's parameter into the buffer, at the given offset."""
-        first = members[0][0].parameter
-        self.dp, self.decays = dp, first.dim() > 1
-        self.weights = first.new_zeros(size)
-        self.grads = first.new_zeros(size, dtype=torch.float32)
-        self.weight_shard, self.grad_shard = (flat.chunk(dp.size)[dp.rank] for flat in (self.weights, self.grads))
-        self.remainder = torch.zeros_like(self.weight_shard, dtype=torch.int16) if first.itemsize == 2 else None
-        self.exp_avg, self.exp_avg_sq = torch.zeros_like(self.grad_shard), torch.zeros_like(self.grad_shard)
-        self.gathering = Pending(self.weights)
+    """Resident weights keep their whole gradient. Sharded ones have it only from `gradient` until its reduction."""
+
+    def __init__(self, weights: FlatWeights, host: HostMemory | None) -> None:
+        self.weights, shard = weights, weights.shard
+        self.parameters = [member.parameter for member in weights.members]
+        self.decays = self.parameters[0].dim() > 1
         # Only our own layers ask before they use a weight.
-        self.awaited_at_use = self.decays and all(holding.owners for holding, _ in members)
-        self.gradients: dict[Tensor, Tensor] = {}
-        self._owners: list[ShardedModule] = []
-        self.segments: list[Segment] = []
-        for holding, start in members:
-            parameter = holding.parameter
-            weight, gradient = (
-                flat[start:][: parameter.numel()].view_as(parameter) for flat in (self.weights, self.grads)
-            )
-            parameter.data = weight.copy_(parameter.detach())
-            self.gradients[parameter] = gradient
-            for owner in holding.owners:
-                owner.slot = Slot(gradient, self.await_weights)
-                self._owners.append(owner)
-            self.segments += self._segments(holding, start - dp.rank * len(self.grad_shard))
+        self.awaited_at_use = self.decays and all(member.owners for member in weights.members)
+        self.grads: Tensor | None = None
+        self._gradients: dict[Tensor, Tensor] = {}
+        if weights.resident:
+            self.grad_shard = self._allocate_gradients().chunk(weights.shards.size)[weights.shards.rank]
+        else:
+            self.grad_shard = torch.zeros_like(shard, dtype=torch.float32)
+        zeros = host.zeros_like if host else torch.zeros_like
+        self.remainder = zeros(shard, dtype=torch.int16) if shard.itemsize == 2 else None
+        self.exp_avg, self.exp_avg_sq = (zeros(shard, dtype=torch.float32) for _ in range(2))
+        self._attached: list[tuple[ShardedModule, Callable[[], Tensor]]] = []
+
+    def attach(self, gradient: Callable[[Tensor], Tensor]) -> None:
+        """Makes the layers add their weights' gradients to `gradient(parameter)`."""
+        for member in self.weights.members:
+            for owner in member.owners:
+                owner.gradient_buffer = partial(gradient, member.parameter)
+                self._attached.append((owner, owner.gradient_buffer))
+                if self.weights.resident:
+                    owner.await_weight = self.weights.wait
 
     def release(self) -> None:
         """Makes the layers ordinary modules again, unless a newer optimizer has taken them."""
-        self.await_weights()
-        for owner in self._owners:
-            if owner.slot and owner.slot.await_weight == self.await_weights:
-                owner.slot = None
+        self.weights.wait()
+        for owner, ours in self._attached:
+            if owner.gradient_buffer is ours:
+                owner.gradient_buffer = owner.weight_cache = None
+                owner.await_weight = None if self.weights.resident else owner.await_weight
 
-    def holds(self, parameter: Tensor) -> bool:
-        return parameter.untyped_storage() is self.weights.untyped_storage()
+    def attached_to(self, parameter: Tensor) -> bool:
+        newest = not self._attached or self._attached[0][0].gradient_buffer is self._attached[0][1]
+        return newest and self.weights.holds(parameter)
+
+    def gradient(self, parameter: Tensor) -> Tensor:
+        if self.grads is None:
+            self._allocate_gradients()
+        return self._gradients[parameter]
 
     def reduce_gradients(self) -> Pending[Tensor]:
-        return reduce_scatter(self.grads, self.dp, in_place=True)
+        assert self.grads is not None
+        summed = reduce_scatter(self.grads, self.weights.shards, in_place=True)
+        if self.weights.resident:
+            return summed
+        self.grads, self._gradients = None, {}
+        return Pending(self.grad_shard, finish=lambda: self.grad_shard.add_(summed.wait()))
 
-    def gather_weights(self) -> None:
-        self.gathering = all_gather(self.weight_shard, self.dp, out=self.weights)
-
-    def await_weights(self) -> None:
-        self.gathering.wait()
+    def zero_gradients(self) -> None:
+        (self.grad_shard if self.grads is None else self.grads).zero_()
 
     def main(self, segment: Segment) -> Tensor | JoinedMain:
-        weight = segment.of(self.weight_shard)
+        weight = segment.of(self.weights.shard)
         return weight if self.remainder is None else JoinedMain(weight, segment.of(self.remainder))
 
-    def _segments(self, holding: Holding, start: int) -> Iterator[Segment]:
-        """`start` is the parameter's offset from the start of this rank's shard."""
-        parameter = holding.parameter
-        stop = min(len(self.grad_shard) - start, parameter.numel())
-        for box in boxes_of_range(tuple(parameter.shape), max(-start, 0), stop):
-            for key, piece in holding.pieces.items():
-                index, offset = [], []
-                for box_at, box_n, piece_at, piece_n, global_at in zip(
-                    box.offset, box.shape, piece.local_offset, piece.shape, piece.global_offset, strict=True
-                ):
-                    low, high = max(box_at, piece_at), min(box_at + box_n, piece_at + piece_n)
-                    index.append(slice(low - box_at, high - box_at))
-                    offset.append(global_at + low - piece_at)
-                if all(part.start < part.stop for part in index):
-                    yield Segment(key, piece, tuple(offset), box._replace(start=start + box.start), tuple(index))
+    def _allocate_gradients(self) -> Tensor:
+        self.grads = self.weights.shard.new_zeros(self.weights.size, dtype=torch.float32)
+        self._gradients = self.weights.views(self.grads)
+        return self.grads

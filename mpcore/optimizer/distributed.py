@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,11 +13,14 @@ from mpcore.config import OptimizerConfig
 from mpcore.dist_checkpointing import ShardedTensor
 from mpcore.kernels import Kernels
 from mpcore.kernels.adamw import Coefficients
-from mpcore.optimizer.bucket import Bucket, JoinedMain, Segment
-from mpcore.optimizer.layout import Entry, plan_buckets
+from mpcore.optimizer.bucket import Bucket, JoinedMain
+from mpcore.optimizer.layout import resident_groups
+from mpcore.optimizer.offload import HostMemory
 from mpcore.optimizer.reduction import GradientReducer, ReplicaViews
 from mpcore.parallel import ParallelState
 from mpcore.parallel.collectives import broadcast
+from mpcore.parallel.flat import FlatWeights, Segment
+from mpcore.parallel.gathering import shard_weights
 from mpcore.parallel.sharding import holdings
 
 Shards = dict[str, list[ShardedTensor]]
@@ -32,7 +35,7 @@ class DistributedOptimizer:
 
     It moves the model's parameters into flat buffers and keeps their gradients in fp32, so `parameter.grad` stays
     None. Gradients are summed over the data-parallel ranks, so divide the loss by the global count of its terms.
-    A parameter takes 6 + 10/dp bytes in bf16, and 8 + 8/dp in fp32.
+    A parameter takes 6 + 10/dp bytes in bf16, and 8 + 8/dp in fp32; with `shard_parameters`, 16/dp.
 
     With `overlap_gather`, `step` returns while new weights still arrive, and each layer waits for its own. Call
     `synchronize` before reading a parameter in any other way.
@@ -51,25 +54,24 @@ class DistributedOptimizer:
         self.config, self.state = config or OptimizerConfig(), state
         self._adamw_ = (kernels or Kernels.select(state.device)).adamw_
         self._overlap_gather = overlap_gather
+        shard_weights(model, state)
         trained = [holding for holding in holdings(model, state) if holding.parameter.requires_grad]
         kinds = {(holding.parameter.dtype, holding.parameter.device) for holding in trained}
         if len(kinds) > 1 or not kinds <= {(torch.float32, state.device), (torch.bfloat16, state.device)}:
             raise ValueError(f"parameters must be all fp32 or all bf16, on {state.device}; these are {kinds}")
-        entries = [
-            Entry(parameter.numel(), parameter.dim() < 2, any(p.replicas.name == "pp" for p in pieces.values()))
-            for parameter, pieces, _ in trained
-        ]
-        self.buckets = [
-            Bucket([(trained[index], start) for index, start in plan.starts.items()], plan.size, state.dp)
-            for plan in plan_buckets(entries, state.dp.size, bucket_size)
-        ]
+        self._host = HostMemory(state.device) if self.config.offload else None
+        groups = resident_groups([holding for holding in trained if not holding.flat], state, bucket_size)
+        self.buckets = [Bucket(FlatWeights(members, state), self._host) for members in groups]
+        self.buckets += [Bucket(flat, self._host) for flat in dict.fromkeys(h.flat for h in trained if h.flat)]
         for bucket in self.buckets:
             weakref.finalize(self, bucket.release).atexit = False
         self._reducer = GradientReducer(self.buckets, state)
         self._updates = torch.zeros((), dtype=torch.int64, device=state.device)
         # Ranks that drew different initial weights now agree.
-        ReplicaViews(self.buckets, lambda bucket: bucket.weight_shard).apply(broadcast)
-        self._gather_all()
+        for bucket in self.buckets:
+            broadcast(bucket.weights.shard, bucket.weights.replicas).wait()
+        ReplicaViews(self.buckets, lambda bucket: bucket.weights.shard).apply(broadcast)
+        self._refresh_all()
 
     @contextmanager
     def final_backward(self) -> Iterator[None]:
@@ -85,7 +87,7 @@ class DistributedOptimizer:
 
         A norm that is not finite means that the step was skipped, on every rank.
         """
-        if not all(bucket.holds(parameter) for bucket in self.buckets for parameter in bucket.gradients):
+        if not all(bucket.attached_to(parameter) for bucket in self.buckets for parameter in bucket.parameters):
             raise RuntimeError(
                 "a parameter has left this optimizer's buffers; move or cast the model before building it"
             )
@@ -94,25 +96,29 @@ class DistributedOptimizer:
         self._updates += norm.isfinite()
         lr = self.config.lr if lr is None else lr
         coefficients = {decays: self._coefficients(norm, lr, decays) for decays in (False, True)}
-        for bucket in self.buckets:
-            state = (bucket.weight_shard, bucket.remainder, bucket.grad_shard, bucket.exp_avg, bucket.exp_avg_sq)
-            self._adamw_(*state, coefficients[bucket.decays])
-            bucket.gather_weights()
+        with self._host.streaming(self._adamw_) if self._host else nullcontext(self._adamw_) as adamw_:
+            for bucket in self.buckets:
+                state = (bucket.weights.shard, bucket.remainder, bucket.grad_shard, bucket.exp_avg, bucket.exp_avg_sq)
+                adamw_(*state, coefficients[bucket.decays])
+                if not self._host:
+                    bucket.weights.refresh()
+        for bucket in self.buckets if self._host else ():
+            bucket.weights.refresh()
         self.zero_grad()
         for bucket in self.buckets:
             if not (self._overlap_gather and bucket.awaited_at_use):
-                bucket.await_weights()
+                bucket.weights.wait()
         return norm
 
     def zero_grad(self) -> None:
         """Discards the gradients so far. `step` does this itself."""
         self._reducer.reset()
         for bucket in self.buckets:
-            bucket.grads.zero_()
+            bucket.zero_gradients()
 
     def synchronize(self) -> None:
         for bucket in self.buckets:
-            bucket.await_weights()
+            bucket.weights.wait()
 
     def sharded_gradients(self) -> Shards:
         """This rank's boxes of the finished, unclipped gradients. Every rank must call it; `step` comes next."""
@@ -122,6 +128,8 @@ class DistributedOptimizer:
     def sharded_state_dict(self) -> dict[str, Any]:
         """Live views for `dist_checkpointing`. The fp32 main parameters are stored under the weights' own keys."""
         self.synchronize()
+        if self._host:
+            self._host.synchronize()
         return {
             "main": self._shards("", Bucket.main, master=True),
             "exp_avg": self._shards(MOMENTS[0], lambda bucket, segment: segment.of(bucket.exp_avg)),
@@ -134,11 +142,11 @@ class DistributedOptimizer:
 
         Each rank has then loaded its own shard of the weights, and this brings it the others.
         """
-        self._gather_all()
+        self._refresh_all()
 
-    def _gather_all(self) -> None:
+    def _refresh_all(self) -> None:
         for bucket in self.buckets:
-            bucket.gather_weights()
+            bucket.weights.refresh()
         self.synchronize()
 
     def _shards(
@@ -146,8 +154,8 @@ class DistributedOptimizer:
     ) -> Shards:
         shards = defaultdict(list)
         for bucket in self.buckets:
-            for segment in bucket.segments:
-                box = (segment.piece.global_shape, segment.global_offset, segment.piece.replicas.rank)
+            for segment in bucket.weights.segments:
+                box = (segment.piece.global_shape, segment.global_offset, segment.replica_id)
                 shards[segment.key].append(ShardedTensor(prefix + segment.key, data(bucket, segment), *box, master))
         return dict(shards)
 

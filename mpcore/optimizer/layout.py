@@ -1,10 +1,11 @@
-"""The arithmetic of flat buffers: which parameters share a bucket, and which boxes a flat range of one covers."""
+"""Which parameters share a bucket."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-_ALIGNMENT = 128  # elements; every parameter and every rank's shard starts on a boundary that suits any kernel
+from mpcore.parallel.flat import Packing, pack
+from mpcore.parallel.sharding import Holding
+from mpcore.parallel.state import ParallelState
 
 
 class Entry(NamedTuple):
@@ -13,14 +14,13 @@ class Entry(NamedTuple):
     alone: bool
     """Its replicas are on other pipeline ranks, so it needs a bucket that is laid out alike on all of them."""
 
+    @classmethod
+    def of(cls, holding: Holding) -> "Entry":
+        tied = any(piece.replicas.name == "pp" for piece in holding.pieces.values())
+        return cls(holding.parameter.numel(), holding.parameter.dim() < 2, tied)
 
-class BucketPlan(NamedTuple):
-    starts: dict[int, int]
-    """The offset of each of its entries, by index."""
-    size: int
 
-
-def plan_buckets(entries: Sequence[Entry], dp: int, bucket_size: int | None = None) -> list[BucketPlan]:
+def plan_buckets(entries: Sequence[Entry], dp: int, bucket_size: int | None = None) -> list[Packing]:
     """All vectors (norms and biases, which have no weight decay) in one bucket, then the matrices in order."""
     if bucket_size is None:
         # Several buckets, so that communication overlaps, but each large enough to use the links well.
@@ -35,38 +35,16 @@ def plan_buckets(entries: Sequence[Entry], dp: int, bucket_size: int | None = No
             room = 0 if entry.alone else bucket_size
         groups[-1].append(index)
         room -= entry.size
-
-    plans = []
-    for group in filter(None, groups):
-        starts, end = {}, 0
-        for index in group:
-            starts[index] = end
-            end += entries[index].size + -entries[index].size % _ALIGNMENT
-        plans.append(BucketPlan(starts, end + -end % (dp * _ALIGNMENT)))
-    return plans
+    return [pack({index: entries[index].size for index in group}, dp) for group in groups if group]
 
 
-class FlatBox(NamedTuple):
-    start: int
-    offset: tuple[int, ...]
-    shape: tuple[int, ...]
-
-
-def boxes_of_range(shape: tuple[int, ...], start: int, stop: int) -> Iterator[FlatBox]:
-    """The boxes that tile elements [start, stop) of a row-major tensor: at most three for a matrix."""
-    if start >= stop:
-        return
-    if not shape:
-        yield FlatBox(0, (), ())
-        return
-    row = math.prod(shape[1:])
-    while start < stop:
-        index, inside = divmod(start, row)
-        if inside == 0 and (rows := (stop - start) // row):
-            yield FlatBox(start, (index, *(0 for _ in shape[1:])), (rows, *shape[1:]))
-            start += rows * row
-        else:
-            base = index * row
-            for box in boxes_of_range(shape[1:], inside, min(stop - base, row)):
-                yield FlatBox(base + box.start, (index, *box.offset), (1, *box.shape))
-            start = base + row
+def resident_groups(held: Sequence[Holding], state: ParallelState, bucket_size: int | None) -> list[list[Holding]]:
+    """The buckets of parameters that every rank keeps whole: dense ones and experts' apart, in the order of use."""
+    groups = []
+    for copies in dict.fromkeys(holding.copies for holding in held):
+        indices = [index for index, holding in enumerate(held) if holding.copies == copies]
+        entries = [Entry.of(held[index]) for index in indices]
+        plans = plan_buckets(entries, state.split(copies)[0].size, bucket_size)
+        groups += [[indices[index] for index in plan.starts] for plan in plans]
+    groups.sort(key=lambda group: (held[group[0]].parameter.dim() > 1, group[0]))
+    return [[held[index] for index in group] for group in groups]

@@ -4,47 +4,57 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mpcore.optimizer.bucket import Bucket, Segment
+from mpcore.optimizer.bucket import Bucket
 from mpcore.parallel import Axis, ParallelState
 from mpcore.parallel.collectives import Pending, all_reduce
+from mpcore.parallel.flat import Segment
 
 _OPEN_REDUCTIONS = 2  # enough to keep the links busy; on gloo each holds a second copy of its bucket
 _NORM_ROW = 4096
 
 
 class GradientReducer:
+    """Resident buckets are reduced once a step, and sharded ones whenever backward moves on to another."""
+
     def __init__(self, buckets: Sequence[Bucket], state: ParallelState) -> None:
         self._buckets, self._state = buckets, state
+        self._resident = [bucket for bucket in buckets if bucket.weights.resident]
         self.final = False
         """Whether the backward pass now running is the last to touch its parameters before the step."""
         self._open: deque[Pending[Tensor]] = deque()
+        self._filling: Bucket | None = None
         self._hooked = []
-        for index, bucket in enumerate(buckets):
-            for parameter in bucket.gradients:
+        for bucket in buckets:
+            bucket.attach(partial(_call_if_alive, weakref.WeakMethod(self._gradient), bucket))
+            for parameter in bucket.parameters:
                 # This node runs once in each backward pass, after every use, even if no use returned a gradient.
                 node = torch.autograd.graph.get_gradient_edge(parameter).node
-                node.register_hook(partial(_call_if_alive, weakref.WeakMethod(self._collect), index, parameter))
+                node.register_hook(partial(_hook, weakref.WeakMethod(self._collect), weakref.ref(bucket), parameter))
                 self._hooked.append(node)
         self._replicas = ReplicaViews(buckets, lambda bucket: bucket.grad_shard)
-        self._counted = [view for bucket in buckets for view in _counted_ranges(bucket)]
+        self._counted = [view for b in buckets if not b.weights.replicas.rank for view in _counted_ranges(b)]
         self.reset()
 
     def reset(self) -> None:
+        self._move_on(None)
         self._await_open()
-        self._unfinished = [set(bucket.gradients) for bucket in self._buckets]
-        self._unsent = len(self._buckets)
+        self._unfinished = {bucket: set(bucket.parameters) for bucket in self._resident}
         self._norm: Tensor | None = None
 
     def finish(self) -> Tensor:
         """Completes every sum, and returns the global norm."""
         if self._norm is None:
-            while self._unsent:
+            self._move_on(None)
+            while self._unfinished:
                 self._send_next()
             self._await_open()
+            for pending in [all_reduce(bucket.grad_shard, bucket.weights.replicas) for bucket in self._buckets]:
+                pending.wait()
             # Replicas' buckets are laid out alike, so their shards hold the same boxes.
             self._replicas.sum()
             squares = torch.zeros((), dtype=torch.float64, device=self._state.device)
@@ -53,19 +63,33 @@ class GradientReducer:
             self._norm = all_reduce(squares, self._state.world).wait().sqrt().float()
         return self._norm
 
-    def _collect(self, index: int, parameter: Tensor) -> None:
-        if not self._buckets[index].holds(parameter):
-            return  # a newer optimizer has taken it
-        if index >= self._unsent:
+    def _gradient(self, bucket: Bucket, parameter: Tensor) -> Tensor:
+        if self._norm is not None or (bucket.weights.resident and bucket not in self._unfinished):
             raise RuntimeError("a backward pass ran after gradients were reduced; call optimizer.step() in between")
+        if not bucket.weights.resident:
+            self._move_on(bucket)
+        return bucket.gradient(parameter)
+
+    def _collect(self, bucket: Bucket, parameter: Tensor) -> None:
+        if not bucket.attached_to(parameter):
+            return  # a newer optimizer has taken it
         if parameter.grad is not None:
-            self._buckets[index].gradients[parameter].add_(parameter.grad)
+            self._gradient(bucket, parameter).add_(parameter.grad)
             parameter.grad = None
-        if self.final:
-            self._unfinished[index].discard(parameter)
-            # Always last bucket first: every rank must start its collectives in the same order.
-            while self._unsent and not self._unfinished[self._unsent - 1]:
-                self._send_next()
+        if self.final and bucket.weights.resident:
+            self._state.deferral.afterwards(partial(self._finished, bucket, parameter))
+
+    def _finished(self, bucket: Bucket, parameter: Tensor) -> None:
+        self._unfinished[bucket].discard(parameter)
+        # Always last bucket first: every rank must start its collectives in the same order.
+        while self._unfinished and not next(reversed(self._unfinished.values())):
+            self._send_next()
+
+    def _move_on(self, bucket: Bucket | None) -> None:
+        if self._filling and self._filling is not bucket:
+            self._await_open()  # so that two sharded buckets are whole at most
+            self._open.append(self._filling.reduce_gradients())
+        self._filling = bucket
 
     def _await_open(self) -> None:
         while self._open:
@@ -74,14 +98,16 @@ class GradientReducer:
     def _send_next(self) -> None:
         if len(self._open) == _OPEN_REDUCTIONS:
             self._open.popleft().wait()
-        self._unsent -= 1
-        self._open.append(self._buckets[self._unsent].reduce_gradients())
+        self._open.append(self._unfinished.popitem()[0].reduce_gradients())
 
 
-def _call_if_alive(method: Callable[[], Callable[..., None] | None], index: int, parameter: Tensor, *_: object) -> None:
-    """A hook that held the reducer would form a cycle through autograd, which the garbage collector cannot see."""
-    if alive := method():
-        alive(index, parameter)
+def _call_if_alive(method: Callable[[], Callable[..., Any] | None], *arguments: object) -> Any:
+    """A layer or a hook that held the reducer would keep its buffers for as long as the model lives."""
+    return alive(*arguments) if (alive := method()) else None
+
+
+def _hook(method: Callable[[], Any], bucket: Callable[[], Bucket | None], parameter: Tensor, *_: object) -> None:
+    _call_if_alive(method, bucket(), parameter)
 
 
 class ReplicaViews:
@@ -90,7 +116,7 @@ class ReplicaViews:
     def __init__(self, buckets: Iterable[Bucket], shard: Callable[[Bucket], Tensor]) -> None:
         found: dict[Axis, list[tuple[Segment, Tensor]]] = defaultdict(list)
         for bucket in buckets:
-            for segment in bucket.segments:
+            for segment in bucket.weights.segments:
                 if segment.piece.replicas.size > 1:
                     found[segment.piece.replicas].append((segment, segment.of(shard(bucket))))
         self._groups = sorted(found.items(), key=lambda item: (item[0].name, item[0].size))
@@ -119,7 +145,7 @@ class ReplicaViews:
 def _counted_ranges(bucket: Bucket) -> list[Tensor]:
     """The shard, less the boxes that another replica counts in the norm. Padding is zero, so it may stay."""
     ranges, start = [], 0
-    for segment in bucket.segments:
+    for segment in bucket.weights.segments:
         if segment.piece.replicas.rank:
             view = segment.of(bucket.grad_shard)
             first = int(view.storage_offset() - bucket.grad_shard.storage_offset())

@@ -3,8 +3,8 @@
 from mpcore.parallel.embedding import VocabParallelEmbedding
 from mpcore.parallel.linear import ColumnParallelLinear, RowParallelLinear
 from mpcore.parallel.loss import IGNORED
-from mpcore.parallel.sharding import sharded_state_dict
 from mpcore.parallel.state import Axis, ParallelState
+from mpcore.parallel.weights import sharded_state_dict
 
 __all__ = [
     "IGNORED",

@@ -13,7 +13,7 @@ from mpcore.parallel.state import Axis
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-
+_Transfers = Sequence[tuple[Tensor, int]]
 Result = TypeVar("Result")
 
 
@@ -37,47 +37,80 @@ class Pending(Generic[Result]):
 
 def all_reduce(x: Tensor, axis: Axis, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Pending[Tensor]:
     """In place."""
-    return Pending(x, [dist.all_reduce(x, op, group=axis.group, async_op=True)] if axis.size > 1 else [])
+    if axis.size == 1:
+        return Pending(x)
+    _count("all_reduce", x, axis)
+    return Pending(x, [dist.all_reduce(x, op, group=axis.group, async_op=True)])
 
 
 def broadcast(x: Tensor, axis: Axis) -> Pending[Tensor]:
     """From the axis's first rank, in place."""
-    return Pending(x, [dist.broadcast(x, group=axis.group, group_src=0, async_op=True)] if axis.size > 1 else [])
+    if axis.size == 1:
+        return Pending(x)
+    _count("broadcast", x, axis)
+    return Pending(x, [dist.broadcast(x, group=axis.group, group_src=0, async_op=True)])
 
 
 def all_gather(shard: Tensor, axis: Axis, out: Tensor | None = None) -> Pending[Tensor]:
-    """Concatenates along the first dimension. Where `out` is given, `shard` is already its part of it."""
+    """Concatenates along the first dimension. `shard` may be its own part of `out` already."""
     if axis.size == 1:
         return Pending(shard)
-    in_place = out is not None
     out = shard.new_empty(axis.size * len(shard), *shard.shape[1:]) if out is None else out
-    if shard.is_cuda:
+    _count("all_gather", out, axis)
+    if not _on_gloo(shard, axis):
         return Pending(out, [_all_gather(out, shard.contiguous(), group=axis.group, async_op=True)])
-    # gloo's own all-gather and reduce-scatter are several times slower than its sends and its all-to-all.
     parts = out.chunk(axis.size)
-    mine = parts[axis.rank] if in_place else parts[axis.rank].copy_(shard)
+    mine = parts[axis.rank].copy_(shard)  # free where they are the same memory
     peers = [peer for peer in range(axis.size) if peer != axis.rank]
-    return Pending(out, [exchange([(mine, peer) for peer in peers], [(parts[peer], peer) for peer in peers], axis)])
+    return Pending(out, [_post([(mine, peer) for peer in peers], [(parts[peer], peer) for peer in peers], axis)])
 
 
 def reduce_scatter(x: Tensor, axis: Axis, in_place: bool = False) -> Pending[Tensor]:
     """This rank's part of the sum, along the first dimension; `in_place` leaves it in that part of `x`."""
     if axis.size == 1:
         return Pending(x)
+    _count("reduce_scatter", x, axis)
     mine = x.chunk(axis.size)[axis.rank]
     out = mine if in_place else torch.empty_like(mine)
-    if x.is_cuda:
+    if not _on_gloo(x, axis):
         return Pending(out, [_reduce_scatter(out, x, group=axis.group, async_op=True)])
     terms = torch.empty_like(x)
     work = dist.all_to_all_single(terms, x, group=axis.group, async_op=True)
     return Pending(out, [work], lambda: torch.sum(terms.view(axis.size, *out.shape), dim=0, out=out))
 
 
-def exchange(sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]], axis: Axis) -> Pending[None]:
+def all_to_all(
+    x: Tensor, axis: Axis, sent: list[int] | None = None, received: list[int] | None = None
+) -> Pending[Tensor]:
+    """Deals out the rows: `sent[r]` to rank r and `received[r]` from it, or by default equal numbers."""
+    if axis.size == 1:
+        return Pending(x)
+    _count("all_to_all", x, axis)
+    out = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
+    return Pending(out, [dist.all_to_all_single(out, x.contiguous(), received, sent, axis.group, async_op=True)])
+
+
+def exchange(sends: _Transfers, receives: _Transfers, axis: Axis) -> Pending[None]:
     """Sends and receives as one batch, so that their order within it cannot deadlock. Peers are ranks of `axis`."""
+    for tensor, _ in sends:
+        _count("send", tensor, axis)
+    return _post(sends, receives, axis)
+
+
+def _post(sends: _Transfers, receives: _Transfers, axis: Axis) -> Pending[None]:
     operations = [
         dist.P2POp(function, tensor, group=axis.group, group_peer=peer)
         for function, transfers in ((dist.irecv, receives), (dist.isend, sends))
         for tensor, peer in transfers
     ]
     return Pending(None, dist.batch_isend_irecv(operations), operations.clear)  # keeps the tensors alive until then
+
+
+def _on_gloo(x: Tensor, axis: Axis) -> bool:
+    """Its own all-gather and reduce-scatter are several times slower than its sends and its all-to-all."""
+    return not x.is_cuda and dist.get_backend(axis.group) != "fake"
+
+
+def _count(kind: str, x: Tensor, axis: Axis) -> None:
+    axis.traffic[kind, axis.name, "calls"] += 1
+    axis.traffic[kind, axis.name, "bytes"] += x.numel() * x.itemsize

@@ -11,7 +11,7 @@ from mpcore.parallel.collectives import all_gather
 from mpcore.parallel.linear import linear
 from mpcore.parallel.loss import IGNORED, output_loss
 from mpcore.parallel.regions import gather_tokens, sum_terms
-from mpcore.parallel.sharding import Piece, ShardedModule, share_of
+from mpcore.parallel.sharding import Piece, ShardedModule, WeightGradient, share_of
 from mpcore.parallel.state import Axis, ParallelState
 
 _VOCABULARY_ALIGNMENT = 64
@@ -19,6 +19,8 @@ _VOCABULARY_ALIGNMENT = 64
 
 class VocabParallelEmbedding(ShardedModule):
     """Any vocabulary size works at any TP. `replicas` are the pipeline ranks that hold a tied copy."""
+
+    shardable = True
 
     def __init__(
         self,
@@ -32,9 +34,8 @@ class VocabParallelEmbedding(ShardedModule):
         replicas: Axis | None = None,
         kernels: Kernels | None = None,
     ) -> None:
-        super().__init__(state)
+        super().__init__(state, kernels)
         self.vocab_size = vocab_size
-        self.kernels = kernels or Kernels.select(state.device)
         self.share = share_of(vocab_size, state.tp.size, state.tp.rank, _VOCABULARY_ALIGNMENT)
         start, size, rows = self.share
         piece = Piece((vocab_size, hidden_size), (start, 0), (size, hidden_size), (0, 0), replicas or Axis())
@@ -52,7 +53,7 @@ class VocabParallelEmbedding(ShardedModule):
     def loss(self, x_TH: Tensor, labels_T: Tensor, gradient_scale: Tensor | None = None) -> Tensor:
         """The cross-entropy summed over the tokens whose label is not -100. See `output_loss`."""
         self._check_ids(torch.where(labels_T == IGNORED, 0, labels_T))
-        return output_loss(x_TH, labels_T, self, self.share, self.kernels, gradient_scale)
+        return output_loss(x_TH, labels_T, self, self.share, gradient_scale)
 
     def _check_ids(self, ids: Tensor) -> None:
         # Otherwise each rank would take a stray id for another's, and go on. This does not make the host wait.
@@ -76,9 +77,9 @@ class _Lookup(torch.autograd.Function):
         rows, foreign = ctx.saved_tensors
         layer = ctx.layer
         grad = gather_tokens(grad, layer.state).wait().masked_fill(foreign, 0)
-        total = layer.slot.gradient if layer.slot else torch.zeros_like(layer.weight, dtype=torch.float32)
-        total.index_add_(0, rows.flatten(), grad.reshape(-1, total.shape[1]).float())
-        return None, None if layer.slot else total.to(grad.dtype), None
+        gradient = WeightGradient(layer)
+        gradient.total().index_add_(0, rows.flatten(), grad.reshape(-1, grad.shape[-1]).float())
+        return None, gradient.for_autograd(), None
 
 
 class _GatherVocabulary(torch.autograd.Function):

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpcore.kernels import Kernels
 from mpcore.kernels.matmul import add_weight_gradient_
 from mpcore.parallel.collectives import Pending
+from mpcore.parallel.deferral import Action
 from mpcore.parallel.regions import gather_tokens, sum_terms
-from mpcore.parallel.sharding import ALIGNMENT, Piece, ShardedModule, replicated, share_of
+from mpcore.parallel.sharding import ALIGNMENT, Piece, ShardedModule, WeightGradient, replicated, share_of
 from mpcore.parallel.state import Axis, ParallelState
 
 
@@ -27,7 +29,7 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: ShardedModule, row: bool, remake: Remake | None
     ) -> Tensor:
-        ctx.save_for_backward(remake.source if remake else x, weight)
+        ctx.save_for_backward(remake.source if remake else x)
         ctx.layer, ctx.row, ctx.remake = layer, row, remake and remake.function
         if not row:
             return F.linear(gather_tokens(x, layer.state).wait(), weight, bias)
@@ -36,24 +38,28 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        state, slot = ctx.layer.state, ctx.layer.slot
+        (saved,), layer, row, remake = ctx.saved_tensors, ctx.layer, ctx.row, ctx.remake
+        weight, state, gradient = layer.current_weight(), layer.state, WeightGradient(layer)
         _, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
+        grad_bias = _rows(grad).sum(0) if wants_bias else None
         # Each collective runs beside work that does not need it.
-        all_grad = gather_tokens(grad, state) if ctx.row else Pending(grad)
-        x = ctx.remake(x) if ctx.remake else x
-        all_x = Pending(x) if ctx.row else gather_tokens(x, state)
-        grad = all_grad.wait()
-        grad_x = Pending(grad @ weight) if ctx.row else sum_terms(grad @ weight, state)
+        all_grad = gather_tokens(grad, state) if row else Pending(grad)
 
-        grad_TO, x_TI = grad.reshape(-1, weight.shape[0]), all_x.wait().reshape(-1, weight.shape[1])
-        grad_weight = None
-        if wants_weight and slot:
-            add_weight_gradient_(slot.gradient, grad_TO, x_TI)
-        elif wants_weight:
-            grad_weight = grad_TO.T @ x_TI
-        return grad_x.wait(), grad_weight, grad_bias, None, None, None
+        def start() -> Action:
+            x = remake(saved) if remake else saved
+            all_x = Pending(x) if row else gather_tokens(x, state)
+            return lambda: add_weight_gradient_(gradient.total(), _rows(all_grad.wait()), _rows(all_x.wait()))
+
+        finish = gradient.begin(start) if wants_weight else None
+        term = all_grad.wait() @ weight
+        grad_x = Pending(term) if row else sum_terms(term, state)
+        if finish:
+            finish()
+        return grad_x.wait(), gradient.for_autograd(), grad_bias, None, None, None
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
 
 
 def linear(
@@ -79,6 +85,7 @@ class ColumnParallelLinear(ShardedModule):
     """
 
     bias: Tensor | None
+    shardable = True
 
     def __init__(
         self,
@@ -90,8 +97,9 @@ class ColumnParallelLinear(ShardedModule):
         dtype: torch.dtype | None = None,
         init_std: float = 0.02,
         initialize: bool = True,
+        kernels: Kernels | None = None,
     ) -> None:
-        super().__init__(state)
+        super().__init__(state, kernels)
         parts = {"": Part(out_features)} if isinstance(out_features, int) else out_features
         rows, biases, weights = 0, [], []
         for name, (features, replicas, alignment) in parts.items():
@@ -124,6 +132,7 @@ class RowParallelLinear(ShardedModule):
     """Splits the input features over TP, as a `ColumnParallelLinear` leaves them, and sums the ranks' outputs."""
 
     bias: Tensor | None
+    shardable = True
 
     def __init__(
         self,
@@ -136,8 +145,9 @@ class RowParallelLinear(ShardedModule):
         init_std: float = 0.02,
         initialize: bool = True,
         alignment: int = ALIGNMENT,
+        kernels: Kernels | None = None,
     ) -> None:
-        super().__init__(state)
+        super().__init__(state, kernels)
         share = share_of(in_features, state.tp.size, state.tp.rank, alignment)
         piece = Piece((out_features, in_features), (0, share.start), (out_features, share.size), (0, 0), split_dim=1)
         self.add_parameter("weight", (out_features, share.padded_size), dtype, [piece])

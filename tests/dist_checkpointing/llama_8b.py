@@ -6,7 +6,8 @@ import torch
 
 from mpcore.dist_checkpointing.boxes import box_at
 from mpcore.dist_checkpointing.plan import ShardInfo
-from mpcore.optimizer.layout import Entry, boxes_of_range, plan_buckets
+from mpcore.optimizer.layout import Entry, plan_buckets
+from mpcore.parallel.flat import boxes_of_range
 
 HIDDEN, FFN, KV, VOCAB, LAYERS = 4096, 14336, 1024, 128256, 32
 # Each tensor's shape, and the axis that tensor parallelism splits.

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from mpcore import OptimizerConfig
 from mpcore.optimizer import learning_rate
-from mpcore.optimizer.layout import Entry, boxes_of_range, plan_buckets
+from mpcore.optimizer.layout import Entry, plan_buckets
+from mpcore.parallel.flat import boxes_of_range
 
 
 @given(st.lists(st.integers(1, 5), max_size=3), st.data())

@@ -31,7 +31,7 @@ def test_100_bf16_steps_equal_those_of_a_plain_fp32_main_copy(ranks):
         job = replace(BF16, model=BF16.model | {"num_layers": 1}, steps=100, batch=2, length=8)
         (model, optimizer), (_, plain) = build(job), build(replace(job, dtype=torch.float32))
         for bucket, copy in zip(optimizer.buckets, plain.buckets, strict=True):
-            copy.weights.copy_(bucket.weights)
+            copy.weights.shard.copy_(bucket.weights.shard)
         for batch in job.batches():
             run_batch(job, model, None, batch)
             for bucket, copy in zip(optimizer.buckets, plain.buckets, strict=True):
@@ -85,7 +85,7 @@ def test_reductions_start_during_backward_and_gathers_end_during_forward(ranks):
         model.layers["0"].attention_norm.weight.register_hook(lambda _: seen.append("backward"))
         run_batch(job, model, optimizer, next(job.batches()))
         optimizer.step()
-        last.gathering._finish = lambda: seen.append("gathered")
+        last.weights.gathering._finish = lambda: seen.append("gathered")
         model.layers["0"].register_forward_hook(lambda *_: seen.append("forward"))
         with torch.no_grad():
             run_batch(job, model, None, next(job.batches()))
@@ -186,7 +186,7 @@ def test_a_second_optimizer_takes_over_and_the_first_is_freed(deterministic):
     del first
     gc.collect()
     assert moments() is None
-    assert model.embedding.slot is not None
+    assert model.embedding.gradient_buffer is not None
     del second
     gc.collect()
     tokens, labels, _ = (x.to(model.state.device) for x in next(job.batches()))

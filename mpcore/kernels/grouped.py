@@ -1,0 +1,37 @@
+"""The operations of experts: a matrix product for each group of rows, and the mixing of their results."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpcore.kernels.matmul import add_weight_gradient_
+
+
+class Groups(NamedTuple):
+    sizes: list[int]
+    """The rows of each expert, which may be none."""
+    ends: Tensor
+    """Their running sum, on the device."""
+
+
+def grouped_product(x_TI: Tensor, weights_EIO: Tensor, groups: Groups) -> Tensor:
+    aligned = weights_EIO.shape[1] % 8 == weights_EIO.shape[2] % 8 == 0
+    if x_TI.is_cuda and x_TI.dtype == torch.bfloat16 and aligned and len(x_TI):
+        return F.grouped_mm(x_TI.contiguous(), weights_EIO, offs=groups.ends)
+    out = x_TI.new_empty(len(x_TI), weights_EIO.shape[2])
+    for rows, weight, target in zip(x_TI.split(groups.sizes), weights_EIO, out.split(groups.sizes), strict=True):
+        torch.mm(rows, weight, out=target)
+    return out
+
+
+def add_grouped_weight_gradient_(total_EOI: Tensor, grad_TO: Tensor, x_TI: Tensor, groups: Groups) -> None:
+    """One product for each expert, since torch's grouped product can neither accumulate nor give fp32."""
+    for total, grad, rows in zip(total_EOI, grad_TO.split(groups.sizes), x_TI.split(groups.sizes), strict=True):
+        if len(rows):
+            add_weight_gradient_(total, grad, rows)
+
+
+def mix(outputs_TKH: Tensor, weights_TK: Tensor) -> Tensor:
+    return (outputs_TKH * weights_TK.to(outputs_TKH.dtype)[:, :, None]).sum(1)
