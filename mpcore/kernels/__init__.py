@@ -17,6 +17,7 @@ from mpcore.kernels import (
     blocked_attention,
     cross_entropy,
     fp8_matmul,
+    grouped,
     matmul,
     norm,
     random,
@@ -34,6 +35,7 @@ _FUSIBLE = (
     "swiglu",
     "gelu",
     "dropout",
+    "mix",
     "logit_statistics",
     "logit_gradient_",
 )
@@ -52,6 +54,7 @@ class Kernels:
     swiglu: Callable[..., Tensor] = activation.swiglu
     gelu: Callable[..., Tensor] = activation.gelu
     dropout: Callable[..., Tensor] = random.dropout
+    mix: Callable[..., Tensor] = grouped.mix
     logit_statistics: Callable[..., Tensor] = cross_entropy.logit_statistics
     logit_gradient_: Callable[..., None] = cross_entropy.logit_gradient_
     adamw_: Callable[..., None] = adamw.adamw_

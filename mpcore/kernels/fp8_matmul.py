@@ -23,6 +23,12 @@ class Scaled(NamedTuple):
     shape: tuple[int, int]
 
     @property
+    def plain(self) -> Tensor:
+        """The codes without their padding."""
+        assert self.codes is not None
+        return self.codes[: self.shape[0], : self.shape[1]]
+
+    @property
     def T(self) -> Self:
         return self._replace(codes=self.transposed, transposed=self.codes, shape=self.shape[::-1])
 

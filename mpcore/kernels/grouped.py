@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpcore.kernels.matmul import add_weight_gradient_
-
 
 class Groups(NamedTuple):
     sizes: list[int]
@@ -24,13 +22,6 @@ def grouped_product(x_TI: Tensor, weights_EIO: Tensor, groups: Groups) -> Tensor
     for rows, weight, target in zip(x_TI.split(groups.sizes), weights_EIO, out.split(groups.sizes), strict=True):
         torch.mm(rows, weight, out=target)
     return out
-
-
-def add_grouped_weight_gradient_(total_EOI: Tensor, grad_TO: Tensor, x_TI: Tensor, groups: Groups) -> None:
-    """One product for each expert, since torch's grouped product can neither accumulate nor give fp32."""
-    for total, grad, rows in zip(total_EOI, grad_TO.split(groups.sizes), x_TI.split(groups.sizes), strict=True):
-        if len(rows):
-            add_weight_gradient_(total, grad, rows)
 
 
 def mix(outputs_TKH: Tensor, weights_TK: Tensor) -> Tensor:

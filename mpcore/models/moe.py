@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from mpcore.kernels.grouped import mix
 from mpcore.models.context import Blueprint
 from mpcore.models.mlp import activation_of
 from mpcore.models.positions import Positions
@@ -23,6 +22,7 @@ class MoE(nn.Module):
         names, self.activation = activation_of(blueprint)
         self.up = ExpertLinear(*sizes, names, self.state, **blueprint.matrix_options())
         self.down = ExpertLinear(*sizes, ["down"], self.state, row=True, **blueprint.matrix_options(residual=True))
+        self.mix = blueprint.kernels.mix
         self.selective = blueprint.recompute == "selective"
 
     def forward(self, x: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
@@ -38,4 +38,4 @@ class MoE(nn.Module):
         dispatch = Dispatch(chosen, routes.sum(0).long(), self.state.ep)
         up = self.up(dispatch.send(x), dispatch.groups)
         down = self.down(self.activation(up), dispatch.groups, Remake(self.activation, up) if self.selective else None)
-        return leave_region(mix(dispatch.collect(down), weights), self.state), routing.sum(2)
+        return leave_region(self.mix(dispatch.collect(down), weights), self.state), routing.sum(2)

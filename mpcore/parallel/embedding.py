@@ -10,6 +10,7 @@ from mpcore.kernels import Kernels
 from mpcore.parallel.collectives import all_gather
 from mpcore.parallel.linear import linear
 from mpcore.parallel.loss import IGNORED, output_loss
+from mpcore.parallel.products import Products
 from mpcore.parallel.regions import gather_tokens, sum_terms
 from mpcore.parallel.sharding import Piece, ShardedModule, WeightGradient, share_of
 from mpcore.parallel.state import Axis, ParallelState
@@ -48,7 +49,7 @@ class VocabParallelEmbedding(ShardedModule):
 
     def logits(self, x: Tensor) -> Tensor:
         """The logits of the whole vocabulary, on every TP rank. `loss` needs far less memory."""
-        return _GatherVocabulary.apply(linear(x, self), self)
+        return _GatherVocabulary.apply(linear(x, Products(self, "input")), self)
 
     def loss(self, x_TH: Tensor, labels_T: Tensor, gradient_scale: Tensor | None = None) -> Tensor:
         """The cross-entropy summed over the tokens whose label is not -100. See `output_loss`."""

@@ -1,4 +1,4 @@
-"""The linear layers of a mixture of experts. They work inside the tensor-parallel region, and never communicate."""
+"""The linear layers of a mixture of experts. They work inside the tensor-parallel region."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from mpcore.kernels import Kernels
-from mpcore.kernels.grouped import Groups, add_grouped_weight_gradient_, grouped_product
-from mpcore.parallel.deferral import Action
-from mpcore.parallel.linear import Remake
+from mpcore.kernels.grouped import Groups
+from mpcore.parallel.fp8 import Fp8Products
+from mpcore.parallel.linear import Remake, linear
+from mpcore.parallel.products import GroupedProducts
 from mpcore.parallel.sharding import ALIGNMENT, Piece, ShardedModule, WeightGradient, replicated, share_of
 from mpcore.parallel.state import ParallelState
 
@@ -80,31 +81,5 @@ class ExpertLinear(ShardedModule):
         self.set_initialization(init_std, draw=initialize)
 
     def forward(self, x: Tensor, groups: Groups, remake: Remake | None = None) -> Tensor:
-        return _GroupedLinear.apply(x, self.current_weight(), self, groups, remake)
-
-    def by_expert(self, stacked: Tensor) -> Tensor:
-        return stacked.unflatten(0, (len(self.experts), -1))
-
-
-class _GroupedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, layer: ExpertLinear, groups: Groups, remake: Remake | None
-    ) -> Tensor:
-        ctx.save_for_backward(remake.source if remake else x)
-        ctx.layer, ctx.groups, ctx.remake = layer, groups, remake and remake.function
-        return grouped_product(x, layer.by_expert(weight).mT, groups)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (saved,), layer, groups, remake = ctx.saved_tensors, ctx.layer, ctx.groups, ctx.remake
-        grad_x = grouped_product(grad, layer.by_expert(layer.current_weight()), groups)
-        gradient = WeightGradient(layer)
-
-        def start() -> Action:
-            x = remake(saved) if remake else saved
-            return lambda: add_grouped_weight_gradient_(layer.by_expert(gradient.total()), grad, x, groups)
-
-        if ctx.needs_input_grad[1]:
-            gradient.begin(start)()
-        return grad_x, gradient.for_autograd(), None, None, None
+        products = Fp8Products(self, sizes=groups.sizes) if self.kernels.use_fp8 else GroupedProducts(self, groups)
+        return linear(x, products, remake=remake)

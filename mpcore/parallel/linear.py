@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mpcore.kernels import Kernels
-from mpcore.kernels.matmul import add_weight_gradient_
 from mpcore.parallel.collectives import Pending
 from mpcore.parallel.deferral import Action
-from mpcore.parallel.regions import gather_tokens, sum_terms
+from mpcore.parallel.fp8 import Fp8Products
+from mpcore.parallel.products import Operand, Products, rows_of
+from mpcore.parallel.regions import sum_terms
 from mpcore.parallel.sharding import ALIGNMENT, Piece, ShardedModule, WeightGradient, replicated, share_of
 from mpcore.parallel.state import Axis, ParallelState
 
@@ -27,45 +27,43 @@ class Remake(NamedTuple):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: ShardedModule, row: bool, remake: Remake | None
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, products: Products, remake: Remake | None
     ) -> Tensor:
         ctx.save_for_backward(remake.source if remake else x)
-        ctx.layer, ctx.row, ctx.remake = layer, row, remake and remake.function
-        if not row:
-            return F.linear(gather_tokens(x, layer.state).wait(), weight, bias)
-        out = sum_terms(F.linear(x, weight), layer.state).wait()
+        ctx.products, ctx.remake = products, remake and remake.function
+        if products.outer != "gradient":
+            return products.output(x, weight, bias)
+        out = sum_terms(products.output(x, weight, None), products.layer.state).wait()
         return out if bias is None else out.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (saved,), layer, row, remake = ctx.saved_tensors, ctx.layer, ctx.row, ctx.remake
-        weight, state, gradient = layer.current_weight(), layer.state, WeightGradient(layer)
+        (saved,), products, remake = ctx.saved_tensors, ctx.products, ctx.remake
+        layer = products.layer
+        weight, gradient = layer.current_weight(), WeightGradient(layer)
         _, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        grad_bias = _rows(grad).sum(0) if wants_bias else None
+        grad_bias = rows_of(grad).sum(0) if wants_bias else None
         # Each collective runs beside work that does not need it.
-        all_grad = gather_tokens(grad, state) if row else Pending(grad)
+        all_grad = products.prepare(grad, "gradient")
 
         def start() -> Action:
-            x = remake(saved) if remake else saved
-            all_x = Pending(x) if row else gather_tokens(x, state)
-            return lambda: add_weight_gradient_(gradient.total(), _rows(all_grad.wait()), _rows(all_x.wait()))
+            all_x = products.prepare(remake(saved) if remake else saved, "input")
+            return lambda: products.add_weight_gradient_(gradient.total(), all_grad.wait(), all_x.wait())
 
         finish = gradient.begin(start) if wants_weight else None
-        term = all_grad.wait() @ weight
-        grad_x = Pending(term) if row else sum_terms(term, state)
+        term = products.input_gradient(all_grad.wait(), weight)
+        grad_x = sum_terms(term, layer.state) if products.outer == "input" else Pending(term)
         if finish:
             finish()
-        return grad_x.wait(), gradient.for_autograd(), grad_bias, None, None, None
+        return grad_x.wait(), gradient.for_autograd(), grad_bias, None, None
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
+def linear(x: Tensor, products: Products, bias: Tensor | None = None, remake: Remake | None = None) -> Tensor:
+    return _Linear.apply(x, products.layer.current_weight(), bias, products, remake)
 
 
-def linear(
-    x: Tensor, layer: ShardedModule, bias: Tensor | None = None, row: bool = False, remake: Remake | None = None
-) -> Tensor:
-    return _Linear.apply(x, layer.current_weight(), bias, layer, row, remake)
+def _products(layer: ShardedModule, outer: Operand) -> Products:
+    return (Fp8Products if layer.kernels.use_fp8 else Products)(layer, outer)
 
 
 class Part(NamedTuple):
@@ -125,7 +123,7 @@ class ColumnParallelLinear(ShardedModule):
 
     def forward(self, x: Tensor, remake: Remake | None = None) -> Tensor:
         """Given `remake`, backward computes `x` again and does not keep it."""
-        return linear(x, self, self.bias, remake=remake)
+        return linear(x, _products(self, "input"), self.bias, remake)
 
 
 class RowParallelLinear(ShardedModule):
@@ -159,4 +157,4 @@ class RowParallelLinear(ShardedModule):
         self.set_initialization(init_std, draw=initialize)
 
     def forward(self, x: Tensor, remake: Remake | None = None) -> Tensor:
-        return linear(x, self, self.bias, row=True, remake=remake)
+        return linear(x, _products(self, "gradient"), self.bias, remake)

@@ -70,7 +70,7 @@ def test_triton_gives_the_bits_of_the_definition(fast, shape, dtype):
     peak = fast.amax(x)
     assert peak == x.abs().max()
     exact = scaled(DEFINED, x, dtype)
-    for source in (x, exact.codes[: shape[0], : shape[1]]):
+    for source in (x, exact.plain):
         for layouts in ((True, True), (True, False), (False, True)):
             result = fast.to_fp8(source, peak, dtype, *layouts)
             assert result.scale == exact.scale and result.shape == shape

@@ -72,14 +72,16 @@ def amax(x: Tensor) -> Tensor:
 def to_fp8(x: Tensor, amax: Tensor, dtype: torch.dtype, codes: bool, transposed: bool) -> Scaled:
     height, width = x.shape
     padded = [n + -n % ALIGNMENT for n in x.shape]
+    source = (x.view(torch.uint8) if x.dtype == dtype else x).contiguous()
+    in_place = codes and x.dtype == dtype and padded == [height, width]  # gathered codes need no second copy
     outputs = [
         x.new_empty(shape, dtype=torch.uint8) if wanted else None
-        for shape, wanted in ((padded, codes), (padded[::-1], transposed))
+        for shape, wanted in ((padded, codes and not in_place), (padded[::-1], transposed))
     ]
     scale = torch.empty_like(amax)
-    source = (x.view(torch.uint8) if x.dtype == dtype else x).contiguous()
     constants = (_FORMATS[dtype], torch.finfo(dtype).max, SMALLEST_AMAX, *_TILE)
     tiles = triton.cdiv(padded[0], _TILE[0]) * triton.cdiv(padded[1], _TILE[1])
+    tiles = 1 if in_place and not transposed else tiles  # only the scale is left to make
     _cast[(tiles,)](source, amax, *outputs, scale, height, width, *padded, *constants, num_warps=8)
     plain, flipped = (None if out is None else out.view(dtype) for out in outputs)
-    return Scaled(plain, flipped, scale, (height, width))
+    return Scaled(source.view(dtype) if in_place else plain, flipped, scale, (height, width))
