@@ -61,7 +61,7 @@ def all_gather(shard: Tensor, axis: Axis, out: Tensor | None = None) -> Pending[
         return Pending(out, [_all_gather(out, shard.contiguous(), group=axis.group, async_op=True)])
     parts = out.chunk(axis.size)
     mine = parts[axis.rank].copy_(shard)  # free where they are the same memory
-    peers = [peer for peer in range(axis.size) if peer != axis.rank]
+    peers = _peers(axis)
     return Pending(out, [_post([(mine, peer) for peer in peers], [(parts[peer], peer) for peer in peers], axis)])
 
 
@@ -74,9 +74,9 @@ def reduce_scatter(x: Tensor, axis: Axis, in_place: bool = False) -> Pending[Ten
     out = mine if in_place else torch.empty_like(mine)
     if not _on_gloo(x, axis):
         return Pending(out, [_reduce_scatter(out, x, group=axis.group, async_op=True)])
-    terms = torch.empty_like(x)
-    work = dist.all_to_all_single(terms, x, group=axis.group, async_op=True)
-    return Pending(out, [work], lambda: torch.sum(terms.view(axis.size, *out.shape), dim=0, out=out))
+    parts, terms = x.chunk(axis.size), x.new_empty(axis.size - 1, *mine.shape)
+    sent = _post([(parts[peer], peer) for peer in _peers(axis)], list(zip(terms, _peers(axis), strict=True)), axis)
+    return Pending(out, [sent], lambda: torch.add(mine, terms[0] if len(terms) == 1 else terms.sum(0), out=out))
 
 
 def all_to_all(
@@ -106,8 +106,12 @@ def _post(sends: _Transfers, receives: _Transfers, axis: Axis) -> Pending[None]:
     return Pending(None, dist.batch_isend_irecv(operations), operations.clear)  # keeps the tensors alive until then
 
 
+def _peers(axis: Axis) -> list[int]:
+    return [peer for peer in range(axis.size) if peer != axis.rank]
+
+
 def _on_gloo(x: Tensor, axis: Axis) -> bool:
-    """Its own all-gather and reduce-scatter are several times slower than its sends and its all-to-all."""
+    """Its own all-gather and reduce-scatter are several times slower than its sends."""
     return not x.is_cuda and dist.get_backend(axis.group) != "fake"
 
 
