@@ -34,9 +34,11 @@ class Blend:
         tokenizer: Tokenizer | None,
         vocab_size: int,
         validation: bool = False,
+        document_mask: bool = False,
     ) -> None:
         shares = _shares({spec: 1.0} if isinstance(spec, str) else spec)
         self.seq_length, self.seed, self.vocab_size = seq_length, seed, vocab_size
+        self.document_mask = document_mask
         self.shares = np.array(list(shares.values()))
         self.sources: list[Source] = [
             DemoSource(tokenizer or ByteTokenizer(), validation) if name == DEMO else FileSource(name)
@@ -72,8 +74,7 @@ class Blend:
 
     def read(self, sources: np.ndarray, earlier: np.ndarray) -> np.ndarray:
         """The `seq_length + 1` tokens of each sample that `order.interleave` chose."""
-        positions = self._consumed_before[sources] + earlier
-        starts = shuffle(positions, self._epoch_sizes[sources], self._shuffle_keys[sources]) * self.seq_length
+        starts = self._first_tokens(sources, earlier)
         samples = np.empty((len(sources), self.seq_length + 1), np.int64)
         for number in set(sources.tolist()):
             rows = sources == number
@@ -86,6 +87,17 @@ class Blend:
                 f"{starts[row] + column}, outside the model's vocabulary of {self.vocab_size} ids."
             )
         return samples
+
+    def document_starts(self, sources: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """For the same samples' first `seq_length` tokens, whether each begins a document."""
+        marks = np.zeros((len(sources), self.seq_length), bool)
+        for row, number, start in zip(marks, sources, self._first_tokens(sources, earlier).tolist(), strict=True):
+            row[self.sources[number].document_starts(start, start + self.seq_length) - start] = True
+        return marks
+
+    def _first_tokens(self, sources: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        positions = self._consumed_before[sources] + earlier
+        return shuffle(positions, self._epoch_sizes[sources], self._shuffle_keys[sources]) * self.seq_length
 
     def state_dict(self, drawn: np.ndarray | None = None) -> dict[str, Any]:
         """JSON for where the blend stands, or for where a loader with these counts does."""

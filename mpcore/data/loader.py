@@ -20,6 +20,7 @@ class Batch:
     labels: np.ndarray  # the tokens one place on; IGNORED_LABEL in filler rows
     sample_ids: np.ndarray  # int64 [rows]: the position in the whole run's stream; -1 in filler rows
     state: dict[str, Any]  # the blend's, after this batch
+    document_starts: np.ndarray | None  # bool, like the tokens; None unless the blend masks documents
 
 
 class Loader:
@@ -63,7 +64,8 @@ class Loader:
         if self._end is not None and (count := min(count, self._end - self._position)) <= 0:
             return None
         sources, earlier = interleave(self._blend.shares, self._drawn, count)
-        samples = self._blend.read(sources[self._own], earlier[self._own])
+        own = (sources[self._own], earlier[self._own])
+        samples = self._blend.read(*own)
         sample_ids = np.arange(self._position, self._position + count)[self._own]
         self._drawn += np.bincount(sources, minlength=len(self._drawn))
         self._position += count
@@ -72,7 +74,8 @@ class Loader:
             labels=self._fill(samples[:, 1:], IGNORED_LABEL),
             sample_ids=self._fill(sample_ids, -1),
             state=self._blend.state_dict(self._drawn),
+            document_starts=self._fill(self._blend.document_starts(*own), 0) if self._blend.document_mask else None,
         )
 
     def _fill(self, rows: np.ndarray, filler: int) -> np.ndarray:
-        return np.concatenate([rows, np.full((self._rows - len(rows), *rows.shape[1:]), filler, np.int64)])
+        return np.concatenate([rows, np.full((self._rows - len(rows), *rows.shape[1:]), filler, rows.dtype)])

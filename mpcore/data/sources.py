@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mpcore.data.indexed import read_token_type
+from mpcore.data.indexed import document_starts, read_token_type
 from mpcore.data.tokenizer import Tokenizer
 from mpcore.errors import DataError
 
@@ -24,6 +24,9 @@ class Source(Protocol):
     fingerprint: str
 
     def tokens(self) -> np.ndarray: ...
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """The positions in [start, stop) at which a document begins."""
 
 
 def fingerprint_tokens(tokens: np.ndarray) -> str:
@@ -63,6 +66,9 @@ class FileSource:
         self._stamp = stamp
         return tokens
 
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        return document_starts(self.name, start, stop)
+
     def _read_stamp(self) -> tuple[int, int, int]:
         status = self._path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns
@@ -82,7 +88,11 @@ class DemoSource:
         end = np.array([tokenizer.end_of_text], np.int32)
         documents = tokenizer.encode([path.read_text("utf-8") for path in chosen])
         self._tokens = np.concatenate([part for document in documents for part in (document, end)])
+        self._starts = np.cumsum([0, *(len(document) + 1 for document in documents)])
         self.length, self.fingerprint = len(self._tokens), fingerprint_tokens(self._tokens)
 
     def tokens(self) -> np.ndarray:
         return self._tokens
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        return self._starts[(self._starts >= start) & (self._starts < stop)]

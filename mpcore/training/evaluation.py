@@ -35,6 +35,9 @@ def _mean_loss(model: GPT, blend: Blend, config: TrainConfig) -> float:
     with closing(Loader(blend, size, dp_rank=dp.rank, dp_size=dp.size, limit=samples)) as loader:
         for index, batch in enumerate(loader):
             tokens, labels = torch.from_numpy(batch.tokens), torch.from_numpy(batch.labels)
-            loss = forward_backward(model, tokens, labels, micro_batch_size=config.micro_batch_size)
+            starts = None if batch.document_starts is None else torch.from_numpy(batch.document_starts)
+            loss = forward_backward(
+                model, tokens, labels, micro_batch_size=config.micro_batch_size, document_starts=starts, equal_rows=True
+            )
             total += loss.item() * min(size, samples - index * size)
     return total / samples
