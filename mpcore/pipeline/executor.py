@@ -2,15 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from mpcore.parallel import Axis
+from mpcore.parallel import ParallelState
 from mpcore.parallel.collectives import Pending, exchange
-from mpcore.pipeline.schedule import Kind, Pass
+from mpcore.parallel.deferral import DeferredWork
+from mpcore.pipeline.schedule import Kind, Pass, deferring_stages
 from mpcore.pipeline.simulator import Exchange
 
 _OPEN_EXCHANGES = 4  # older ones are waited for, which frees what they sent
@@ -31,15 +32,18 @@ class Stages(Protocol):
 def execute(
     actions: list[Pass | Exchange],
     model: Stages,
-    pp: Axis,
-    stages: int,
+    state: ParallelState,
     final_backward: Callable[[], AbstractContextManager[object]],
 ) -> list[Tensor]:
     """Returns this rank's losses. Each stage's last backward pass runs inside `final_backward()`."""
-    last_backward = {step.stage: step for step in actions if isinstance(step, Pass) and step.kind == Kind.BACKWARD}
+    pp, stages = state.pp, state.pp.size * state.chunks
+    passes = [action for action in actions if isinstance(action, Pass)]
+    last_backward = {step.stage: step for step in passes if step.kind == Kind.BACKWARD}
+    deferring = deferring_stages(passes)
     inbox: dict[Pass, tuple[Tensor, Pending[None]]] = {}
     outbox: dict[Pass, Tensor] = {}
     graphs: dict[tuple[int, int], tuple[Tensor | None, torch.autograd.graph.GradientEdge]] = {}
+    owed: dict[tuple[int, int], DeferredWork] = {}
     open_exchanges: deque[Pending[None]] = deque()
     losses = []
 
@@ -74,17 +78,24 @@ def execute(
     def backward(step: Pass) -> None:
         hidden, edge = graphs.pop((step.stage, step.micro_batch))
         gradient = model.loss_gradient if step.stage == stages - 1 else take(step)
-        with final_backward() if step == last_backward[step.stage] else nullcontext():
+        with ExitStack() as contexts:
+            if step == last_backward[step.stage]:
+                contexts.enter_context(final_backward())
+            if step.stage in deferring:
+                owed[step.stage, step.micro_batch] = contexts.enter_context(state.deferral.collecting())
             torch.autograd.backward([edge], [gradient])
         if hidden is not None:
             assert hidden.grad is not None
             outbox[step._replace(stage=step.stage - 1)] = hidden.grad
 
+    def weight(step: Pass) -> None:
+        owed.pop((step.stage, step.micro_batch)).run()
+
     for action in actions:
         if isinstance(action, Exchange):
             post(action)
         else:
-            (backward if action.kind == Kind.BACKWARD else forward)(action)
+            (forward, backward, weight)[action.kind](action)
     for pending in open_exchanges:
         pending.wait()
     return losses

@@ -10,11 +10,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpcore.config.layout import ScheduleName
 from mpcore.models.gpt import GPT, LossFunction, check_batch
 from mpcore.parallel import IGNORED
 from mpcore.parallel.collectives import Pending, all_reduce
 from mpcore.pipeline.executor import execute
-from mpcore.pipeline.schedule import Pass, forward_only, one_f_one_b
+from mpcore.pipeline.schedule import Pass, forward_only, make_schedule
 from mpcore.pipeline.simulator import Exchange, program
 
 
@@ -59,9 +60,11 @@ def forward_backward(
     batch = _BoundBatch(model, inputs, all_reduce((inputs["labels"] != IGNORED).sum(), state.dp), loss_function)
     if model.balance:
         model.balance.reset()
-    actions = _program(state.pp.size, state.chunks, count, state.pp.rank, torch.is_grad_enabled())
+    actions = _program(
+        state.layout.schedule, state.pp.size, state.chunks, count, state.pp.rank, torch.is_grad_enabled()
+    )
     final_backward = optimizer.final_backward if optimizer else nullcontext
-    losses = execute(actions, batch, state.pp, state.pp.size * state.chunks, final_backward)
+    losses = execute(actions, batch, state, final_backward)
     scale = batch.loss_gradient
     loss = torch.stack(losses).sum() * scale if losses else torch.zeros_like(scale)
     return all_reduce(all_reduce(loss, state.pp).wait(), state.data).wait()
@@ -74,8 +77,8 @@ def micro_batching(rows: int, micro_batch_size: int) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=8)
-def _program(pp: int, chunks: int, micro_batches: int, rank: int, training: bool) -> list[Pass | Exchange]:
-    schedule = one_f_one_b(pp, chunks, micro_batches)
+def _program(name: ScheduleName, pp: int, chunks: int, count: int, rank: int, training: bool) -> list[Pass | Exchange]:
+    schedule = make_schedule(name, pp, chunks, count)
     return program(schedule if training else forward_only(schedule), pp * chunks, rank)
 
 
