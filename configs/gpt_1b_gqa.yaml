@@ -1,4 +1,4 @@
-# The shape of Llama 3.2 1B. It fits one 40 GB GPU; more GPUs are data parallel.
+# The shape of Llama 3.2 1B, on any number of GPUs of 24 GB or more.
 model:
   num_layers: 16
   hidden_size: 2048
@@ -8,11 +8,11 @@ model:
   vocab_size: 128256
   tie_embeddings: true
   rope_theta: 500000
+parallel: auto
 train:
   steps: 1000
   seq_length: 4096
   global_batch_size: 128
-  micro_batch_size: 2
 optimizer:
   lr: 4.0e-4
 data:

@@ -1,4 +1,4 @@
-# The shape of Llama 3 8B, laid out for 80 GB GPUs: 4 of them, or any larger even number.
+# The shape of Llama 3 8B, on any number of 80 GB GPUs. One alone also needs 90 GiB of host memory.
 model:
   num_layers: 32
   hidden_size: 4096
@@ -7,13 +7,11 @@ model:
   num_query_groups: 8
   vocab_size: 128256
   rope_theta: 500000
-parallel:
-  tp: 2
+parallel: auto # `mpcore plan` shows the choices; any key that you set is kept
 train:
   steps: 1000
   seq_length: 8192
   global_batch_size: 128
-  micro_batch_size: 1
 optimizer:
   lr: 3.0e-4
 data:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mpcore.optimizer import DistributedOptimizer
     from mpcore.parallel import ColumnParallelLinear, ParallelState, RowParallelLinear, VocabParallelEmbedding
     from mpcore.pipeline import forward_backward
+    from mpcore.training.assembly import parallelize
     from mpcore.training.settings import load_config
     from mpcore.training.trainer import Trainer
 
@@ -25,8 +26,18 @@ __all__ = [
     "VocabParallelEmbedding",
     "forward_backward",
     "load_config",
+    "parallelize",
 ]
-_HOMES = ("config", "training.settings", "parallel", "models", "optimizer", "pipeline", "training.trainer")
+_HOMES = (
+    "config",
+    "training.settings",
+    "parallel",
+    "models",
+    "optimizer",
+    "pipeline",
+    "training.assembly",
+    "training.trainer",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -6,10 +6,9 @@ import time
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
-# Dense bf16 FLOP/s from NVIDIA's data sheets. The first name that matches counts.
-_BF16_PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12, "H200": 989e12}
-_BF16_PEAKS |= {"A100": 312e12, "GB200": 2500e12, "B200": 2250e12}
+from mpcore.planner.devices import Device, data_sheet, detect
 
 
 class Peak(NamedTuple):
@@ -21,11 +20,22 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} thread(s)"
 
 
+def weakest_device(device: torch.device) -> Device:
+    """The least of each number over the job's ranks, under the first one's name. Every rank must call it."""
+    if not dist.is_initialized():
+        return detect(device, 1)
+    numbers = detect(device, dist.get_world_size()).model_dump()
+    name = [numbers.pop("name")]
+    least = torch.tensor(list(numbers.values()), dtype=torch.float64, device=device)
+    dist.all_reduce(least, dist.ReduceOp.MIN)
+    dist.broadcast_object_list(name, device=device)
+    return Device(name=name[0], **dict(zip(numbers, least.tolist(), strict=True)))
+
+
 def peak_flops(device: torch.device, dtype: torch.dtype) -> Peak:
     """One rank's ceiling, for MFU."""
-    known = [flops for name, flops in _BF16_PEAKS.items() if name in device_name(device)]
-    if known and dtype == torch.bfloat16:
-        return Peak(known[0], "data sheet")
+    if (sheet := data_sheet(device_name(device))) and dtype == torch.bfloat16:
+        return Peak(sheet.tflops * 1e12, "data sheet")
     size = 4096 if device.type == "cuda" else 512
     x = torch.ones(size, size, dtype=dtype, device=device)
     times: list[float] = []

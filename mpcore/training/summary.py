@@ -1,16 +1,19 @@
 """The start-up summary: what is about to be trained, where, on what, and in how much memory."""
 
 import math
+from collections.abc import Iterator
 
 from mpcore.config import Config
 from mpcore.data import DEMO, Blend
 from mpcore.interop.architecture import weight_shards
-from mpcore.models.stages import split_layers
 from mpcore.parallel import ParallelState
+from mpcore.planner.advice import breakdown
+from mpcore.planner.layout import Candidate
+from mpcore.planner.memory import fullest
+from mpcore.planner.report import in_brief, slow_saves
 from mpcore.training.assembly import compiles
 from mpcore.training.hardware import Peak, device_name
 from mpcore.training.inputs import Inputs
-from mpcore.training.memory import gibibytes, rank_memory
 
 _SOURCES_SHOWN = 20
 
@@ -20,29 +23,31 @@ def summarize(
 ) -> dict[str, list[str]]:
     model, train, saves = config.model, config.train, config.checkpoint
     parameters = sum(math.prod(shard.global_shape) for shard in weight_shards(model).values())
-    layout = [f"TP {state.tp.size} x PP {state.pp.size} x DP {state.dp.size} on {device_name(state.device)}"]
-    if state.pp.size > 1:
-        stages = split_layers(model, train.seq_length, state.pp.size, state.chunks)
-        layout.append(f"layers in each stage: {' '.join(str(len(layers)) for layers in stages)}")
-    memory = max((rank_memory(config, state.world.size, rank) for rank in range(state.pp.size)), key=sum)
+    shape = (
+        f"{model.num_layers} layers, hidden {model.hidden_size}, {model.num_attention_heads} heads, "
+        f"{model.num_query_groups} KV heads, vocabulary {model.vocab_size}"
+    )
+    if moe := model.moe:
+        shape += f", {moe.num_experts} experts of which {moe.top_k} see each token"
+    run = Candidate.of(config, state.world.size, state.device)
+    memory = fullest(run)
     mode = "Triton kernels" if state.device.type == "cuda" else "torch operations"
+    mode += f", back end {train.backend}" if train.backend != "native" else ""
     mode += ", compile on" if compiles(config, state.device) else ", compile off"
+    precision = "fp8 in the layers' products and bf16 elsewhere" if train.precision == "fp8" else train.precision
     return {
-        "Model": [
-            f"{_rounded(parameters)} parameters: {model.num_layers} layers, hidden {model.hidden_size}, "
-            f"{model.num_attention_heads} heads, {model.num_query_groups} KV heads, vocabulary {model.vocab_size}"
-        ],
-        "Layout": layout,
+        "Model": [f"{_rounded(parameters)} parameters: {shape}"],
+        "Layout": [f"{in_brief(run)} on {device_name(state.device)}", *_layout_lines(run)],
         "Compute": [
-            f"{train.precision}, recompute {train.recompute}, {mode}; "
+            f"{precision}, recompute {train.recompute}, {mode}; "
             f"MFU is against {peak.flops / 1e12:.3g} TFLOP/s a rank ({peak.basis})"
         ],
-        "Batch": [f"{train.global_batch_size} x {train.seq_length} tokens, for {train.steps} steps"],
-        "Data": _data_lines(inputs, data, max(train.steps - step, 0) * train.global_batch_size),
-        "Memory": [
-            f"{gibibytes(memory.state)} of state and at least {gibibytes(memory.activations)} of activations "
-            "on the fullest rank"
+        "Batch": [
+            f"{train.global_batch_size} x {train.seq_length} tokens, for {train.steps} steps; "
+            f"each rank runs {run.batching[0]} micro batch(es) of {run.batching[1]}"
         ],
+        "Data": _data_lines(inputs, data, max(train.steps - step, 0) * train.global_batch_size),
+        "Memory": [f"predicted on the fullest rank: {breakdown(memory)}", *slow_saves(run, memory)],
         "Output": [
             config.output_dir,
             f"a checkpoint every {saves.every} steps in {config.checkpoint_dir}, keeping {saves.keep}"
@@ -50,6 +55,17 @@ def summarize(
             else "checkpoint.every is 0: nothing will be saved, not even on a signal",
         ],
     }
+
+
+def _layout_lines(run: Candidate) -> Iterator[str]:
+    layout = run.layout
+    if layout.pp > 1:
+        yield f"schedule {layout.schedule}, layers in each stage: {' '.join(map(str, run.stage_layers))}"
+    if layout.shard_parameters or layout.shard_group_size:
+        what = "weights, gradients and optimizer state are" if layout.shard_parameters else "optimizer state is"
+        yield f"{what} sharded over {layout.shard_group_size or run.data} rank(s)"
+    if layout.offload:
+        yield "optimizer state is offloaded to host memory"
 
 
 def _data_lines(inputs: Inputs, data: Blend, samples: int) -> list[str]:

@@ -1,0 +1,85 @@
+"""What to tell a user whose job does not fit."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from mpcore.config import Config
+from mpcore.planner.devices import GIB, DeviceLike, describe, gibibytes
+from mpcore.planner.layout import Candidate, Layout, pins
+from mpcore.planner.memory import Memory, fullest, margin
+from mpcore.planner.search import Plan, Search
+
+_MOST_RANKS = 1 << 16
+_STEP_DOWN = 0.85  # after a failure, how much of that layout's predicted memory the next may take
+
+
+def best(job: Candidate, pinned: Mapping[str, Any]) -> Plan | None:
+    return next(iter(Search(job, pinned)), None)
+
+
+def words(settings: Mapping[str, Any]) -> str:
+    """As overrides on a command line."""
+    return " ".join(f"{key}={'null' if value is None else str(value).lower()}" for key, value in settings.items())
+
+
+def changes(old: Layout, new: Layout) -> str:
+    return words({key: value for key, value in new.overrides.items() if value != old.overrides[key]})
+
+
+def ranks_of(job: Candidate) -> str:
+    kind = f"x {job.device.name}" if job.device.is_gpu else "CPU rank(s)"
+    return f"{job.world_size:,} {kind} with {gibibytes(job.device.memory * GIB)} each"
+
+
+def breakdown(memory: Memory) -> str:
+    state = "weights, gradients and optimizer state" if memory.optimizer else "weights and gradients"
+    parts = {
+        f"of {state if memory.gradients else 'weights'}": memory.state,
+        "of activations": memory.activations,
+        "of buffers": memory.buffers,
+        "of optimizer state on the host": memory.offloaded,
+    }
+    return ", ".join(f"{gibibytes(size)} {name}" for name, size in parts.items() if size)
+
+
+def remedies(job: Candidate, pinned: Mapping[str, Any]) -> str:
+    return "\n  ".join(["What would work:", *_remedies(job, pinned)])
+
+
+def _remedies(job: Candidate, pinned: Mapping[str, Any]) -> Iterator[str]:
+    if pinned and (plan := best(job, {})):
+        yield f"on these ranks, {changes(job.layout, plan.run.layout)}"
+        return
+    for length in (job.config.train.seq_length >> n for n in range(1, 4) if job.config.train.seq_length >> n >= 256):
+        train = job.config.train.model_copy(update={"seq_length": length})
+        if best(replace(job, config=job.config.model_copy(update={"train": train})), {}):
+            yield f"train.seq_length={length} with parallel=auto, which changes what is trained"
+            break
+    if job.device.is_gpu:
+        roomy = replace(job, device=job.device.model_copy(update={"host_memory": 1 << 20}))
+        if plan := best(roomy, {}):
+            yield f"more host memory, for {gibibytes(plan.memory.offloaded)} of offloaded state for each GPU"
+    device = job.device if job.device.is_gpu else describe("h100", 1)
+    for ranks in (1 << n for n in range(job.world_size.bit_length() * job.device.is_gpu, _MOST_RANKS.bit_length())):
+        larger = replace(job, world_size=ranks, device=device.model_copy(update={"per_host": max(device.per_host, 8)}))
+        if best(larger, {}):
+            yield f"{ranks_of(larger)} and parallel=auto; `mpcore plan` shows the layouts"
+            break
+    yield "a smaller model, such as configs/gpt_tiny.yaml"
+
+
+def advice_after_out_of_memory(config: Config, world_size: int, device: DeviceLike) -> str:
+    """`config` is the one that ran. The advice needs clearly less memory, since the prediction has just been wrong."""
+    job = Candidate.of(config, world_size, device)
+    if config.parallel.auto and (plan := best(job, pins(config))):
+        job = plan.run
+    memory = fullest(job)
+    room = min(job.device.memory, _STEP_DOWN * memory.total / GIB + margin(job, memory) / GIB)
+    predicted = f"This layout was predicted to need {gibibytes(memory.total)} a rank: {breakdown(memory)}."
+    if memory.total < job.device.memory * GIB / 2:
+        predicted += " That is far less than the device has, so see whether another program is using it."
+    tighter = replace(job, device=job.device.model_copy(update={"memory": room}))
+    if (plan := best(tighter, {})) and plan.memory.total < memory.total:
+        return f"{predicted} This needs {gibibytes(plan.memory.total)}: {changes(job.layout, plan.run.layout)}"
+    return f"{predicted} No layout of these ranks needs much less: use more ranks, or a smaller train.seq_length."

@@ -1,0 +1,144 @@
+"""The fastest layouts that fit, by a best-first search: each refinement costs more and gives a tighter bound."""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import count, product
+from typing import Any, NamedTuple
+
+from mpcore.config import Config
+from mpcore.config.layout import divisors
+from mpcore.planner.activations import Activations
+from mpcore.planner.devices import GIB
+from mpcore.planner.layout import Candidate, Layout
+from mpcore.planner.memory import Memory, fits, fullest, rank_memory
+from mpcore.planner.parameters import sizes
+from mpcore.planner.timing import Clock
+
+_MOST_MICRO_BATCH_TOKENS = 1 << 16  # more gains nothing
+_VIRTUAL_STAGES = (1, 2, 3, 4, 6, 8)
+
+_Bounded = Iterator[tuple[float, Candidate]]
+
+
+class Plan(NamedTuple):
+    run: Candidate
+    step_time_s: float
+    memory: Memory
+    """Of the fullest rank."""
+
+    @property
+    def config(self) -> Config:
+        return self.run.layout.applied_to(self.run.config)
+
+    @property
+    def mfu(self) -> float:
+        run, train = self.run, self.run.config.train
+        flops = train.global_batch_size * train.seq_length * run.model.flops_per_token(train.seq_length)
+        return flops / self.step_time_s / run.world_size / (run.device.tflops * 1e12)
+
+
+class Search:
+    """Iterating gives the best plan of each choice of TP, PP, CP and EP, fastest first."""
+
+    def __init__(self, job: Candidate, pinned: Mapping[str, Any]) -> None:
+        self._job, self._pinned = job, pinned
+
+    def __iter__(self) -> Iterator[Plan]:
+        refinements: list[Callable[[Candidate], _Bounded]] = [self._schedules, self._storages, self._simulated]
+        order = count()  # ties go to the earlier, which is the simpler
+        heap = [(bound, next(order), 0, run) for grid in self.grids() for bound, run in self._batchings(grid)]
+        heapq.heapify(heap)
+        done = set()
+        while heap:
+            time, _, depth, run = heapq.heappop(heap)
+            if run.layout[:4] in done:
+                continue
+            if depth < len(refinements):
+                for bound, refined in refinements[depth](run):
+                    heapq.heappush(heap, (bound, next(order), depth + 1, refined))
+            else:
+                done.add(run.layout[:4])
+                yield Plan(run, time, fullest(run))
+
+    def _choices(self, key: str, free: Iterable[Any]) -> list[Any]:
+        return [self._pinned[key]] if key in self._pinned else list(free)
+
+    def grids(self) -> Iterator[Candidate]:
+        job, model = self._job, self._job.model
+        factors, base = divisors(job.world_size), Layout(**self._pinned)
+        experts = model.moe.num_experts if model.moe else 1
+        for pp, cp, ep, tp in product(
+            self._choices("pp", (n for n in factors if n <= model.num_layers)),
+            self._choices("cp", factors),
+            self._choices("ep", (n for n in factors if experts % n == 0)),
+            self._choices("tp", (n for n in model.tensor_parallel_sizes() if n in factors)),
+        ):
+            layout = base._replace(tp=tp, pp=pp, cp=cp, ep=ep)
+            idle = "cp" not in self._pinned and cp > model.num_attention_heads // tp
+            if not idle and job.world_size % (tp * pp * cp) == 0 and job.world_size % layout.parallel.least_ranks == 0:
+                yield job.changed(**layout._asdict())
+
+    def _batchings(self, grid: Candidate) -> _Bounded:
+        train = grid.config.train
+        rows = -(-train.global_batch_size // grid.dp)
+        most = max(_MOST_MICRO_BATCH_TOKENS * grid.layout.cp // train.seq_length, 1)
+        # Powers of two, and what divides the rank's rows without filler.
+        even = {n for n in divisors(rows) if n <= 8} | {min(1 << n, rows) for n in range(most.bit_length())}
+        recomputes = ("none", "selective", "full") if grid.training else ("none",)
+        for recompute in self._choices("recompute", recomputes):
+            for size in self._choices("micro_batch_size", sorted(even)):
+                run = grid.changed(micro_batch_size=size, recompute=recompute)
+                if self._least_bytes(run) > run.device.memory * GIB:
+                    break
+                yield Clock(run).least_work(), run
+
+    def _least_bytes(self, run: Candidate) -> float:
+        """Whatever the schedule and the storage: the first rank holds a micro batch for each rank of the pipeline."""
+        layers, pp, held = run.model.num_layers, run.layout.pp, sizes(run)
+        each = run.width + run.training * (4 if self._may_offload else 16 - run.width)
+        state = each * layers * (held.dense + held.experts * run.layout.ep) / pp / run.data
+        return state + run.training * layers // pp * min(pp, run.batching[0]) * Activations(run).kept_by_layer
+
+    @property
+    def _may_offload(self) -> bool:
+        return self._pinned.get("offload", self._job.device.is_gpu and self._job.training)
+
+    def _schedules(self, run: Candidate) -> _Bounded:
+        pp, piped = run.layout.pp, run.layout.pp > 1 and run.training
+        most = -(-run.model.num_layers // pp) if piped else 1
+        for schedule in self._choices("schedule", ("1f1b", "zero_bubble") if piped else ("1f1b",)):
+            for chunks in self._choices("virtual_stages", sorted({min(n, most) for n in _VIRTUAL_STAGES})):
+                clock = Clock(run.changed(schedule=schedule, virtual_stages=chunks))
+                yield clock.least_step() - clock.update, clock.run
+
+    def _storages(self, run: Candidate) -> _Bounded:
+        """Sharding is tried only where whole parameters do not fit, and offload only where it is needed."""
+        activations, peaks = Activations(run), dict[int, int]()
+
+        def fitting(stored: Candidate) -> bool:
+            for rank in sorted(range(run.layout.pp), key=lambda rank: 0 < rank < run.layout.pp - 1):
+                peak = peaks[rank] = peaks.get(rank) or activations.peak(rank)
+                if peak > run.device.memory * GIB or not fits(stored, rank_memory(stored, rank, peak)):
+                    return False
+            return True
+
+        near = max(run.device.per_host // run.layout.tp, 1)
+        smaller = [n for n in (near * 64, near * 8, near) if 1 < n < run.data and run.data % n == 0]
+        for shard in self._choices("shard_parameters", (False, True) if run.data > 1 else (False,)):
+            enough = False
+            for offload in self._choices("offload", sorted({False, self._may_offload})):
+                found = False
+                for group in self._choices("shard_group_size", [None, *smaller]):
+                    stored = run.changed(shard_parameters=shard, shard_group_size=group, offload=offload)
+                    if not fitting(stored):
+                        break
+                    found = True
+                    yield Clock(stored).least_step(), stored
+                if found:
+                    enough = not offload
+                    break
+            if enough:
+                return
+
+    def _simulated(self, run: Candidate) -> _Bounded:
+        yield Clock(run).step(), run
