@@ -1,139 +1,129 @@
-"""Training steps beside transformers and beside the matrix products alone, with the same model, batch and optimizer.
+"""Training steps beside the peers and the floor, with the same model, batch and optimizer.
 
     python benchmarks/train.py                 # 41M parameters on a CPU, the 1B config on a GPU
-    python benchmarks/train.py --shape wide --stacks mpcore-compiled transformers-compiled
+    python benchmarks/train.py --ranks 2       # sharded parameters beside FSDP2
+    python benchmarks/train.py --shape moe --stacks mpcore-compiled transformers
 
-Each stack runs in a process of its own, in bf16 with fp32 AdamW and clipping. The figure is the median step.
+Each stack has processes of its own. On a CPU they take their steps in turn, so that a machine's drift hits all alike.
+The figure is the median step. A peer that is not installed (torchtitan, liger-kernel) gets a row that says so.
 """
 
 import argparse
-import json
+import multiprocessing
 import statistics
-import subprocess
-import sys
+import tempfile
 import time
 
 import torch
-import torch.nn.functional as F
+import torch.distributed as dist
+from stacks import DEVICE, STACKS
 
-from mpcore import GPT, DistributedOptimizer, ModelConfig, ParallelState, forward_backward
-from mpcore.kernels import Kernels
+from mpcore import ModelConfig
+from mpcore.parallel.state import backend_for
 from mpcore.training.hardware import device_name, peak_memory_bytes
 
-SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "vocab_size")
+SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "vocab_size", "moe")
 SHAPES = {  # the model's sizes; then sequence length, batch and micro batch
-    "41m": ((8, 512, 1536, 8, 2, 16384), (512, 8, 4)),
-    "wide": ((3, 1024, 2816, 8, 4, 8000), (256, 16, 8)),
-    "long": ((6, 384, 1024, 6, 2, 32000), (2048, 2, 1)),
-    "1b": ((16, 2048, 8192, 32, 8, 128256), (4096, 8, 2)),
+    "tiny": ((2, 64, 128, 4, 2, 256, None), (32, 4, 2)),
+    "41m": ((8, 512, 1536, 8, 2, 16384, None), (512, 8, 4)),
+    "wide": ((3, 1024, 2816, 8, 4, 8000, None), (256, 16, 8)),
+    "long": ((6, 384, 1024, 6, 2, 32000, None), (2048, 2, 1)),
+    "moe": ((4, 512, 1024, 8, 2, 16384, {"num_experts": 8, "top_k": 2}), (512, 8, 4)),
+    "1b": ((16, 2048, 8192, 32, 8, 128256, None), (4096, 8, 2)),
 }
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+WARM_UP_STEPS = 2
 
 
-def mpcore_step(config, tokens, micro_batch_size, compile):
-    state = ParallelState.create()
-    kernels = Kernels.select(state.device, compile)
-    model = GPT(config, state, dtype=torch.bfloat16, kernels=kernels)
-    optimizer = DistributedOptimizer(model, state, kernels=kernels)
-
-    def step():
-        forward_backward(model, tokens[:, :-1], tokens[:, 1:], optimizer, micro_batch_size=micro_batch_size)
-        return optimizer.step()
-
-    return step
+def model_config(shape):
+    return ModelConfig(**dict(zip(SIZES, SHAPES[shape][0], strict=True)))
 
 
-def transformers_step(config, tokens, micro_batch_size, compile):
-    import transformers
-
-    names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-    sizes = {theirs: getattr(config, ours) for ours, theirs in zip(SIZES, (*names, "vocab_size"), strict=True)}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, use_cache=False)).to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-    def loss_of(hidden, labels):
-        return F.cross_entropy(model.lm_head(hidden).flatten(0, 1).float(), labels.flatten())
-
-    if compile:
-        loss_of = torch.compile(loss_of)
-        for layer in model.model.layers:
-            layer.compile()
-
-    def step():
-        for rows in tokens.split(micro_batch_size):
-            with torch.autocast(DEVICE.type, torch.bfloat16):
-                loss = loss_of(model.model(rows[:, :-1]).last_hidden_state, rows[:, 1:])
-            (loss * len(rows) / len(tokens)).backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return norm
-
-    return step
+def serve(connection, stack, shape, rank, ranks, store):
+    """Runs a step whenever asked, and answers with its time and the peak memory, or with what went wrong."""
+    try:
+        if ranks > 1:
+            torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
+            if DEVICE.type == "cuda":
+                torch.cuda.set_device(rank)
+            dist.init_process_group(backend_for(DEVICE.type), f"file://{store}", rank=rank, world_size=ranks)
+        config, (length, batch, micro_batch_size) = model_config(shape), SHAPES[shape][1]
+        connection.recv()
+        tokens = torch.randint(config.vocab_size, (batch // ranks, length + 1), device=DEVICE)
+        step = STACKS[stack](config, tokens, micro_batch_size)
+        while True:
+            start = time.perf_counter()
+            step().item()
+            connection.send((time.perf_counter() - start, peak_memory_bytes(DEVICE)))
+            connection.recv()
+    except Exception as error:
+        connection.send(f"{type(error).__name__}: {str(error).splitlines()[0][:80]}")
 
 
-def products_step(config, tokens, micro_batch_size, compile):
-    """The linear layers' three products each, and nothing else: not even attention."""
-    hidden, ffn = config.hidden_size, config.ffn_hidden_size
-    qkv = (config.num_attention_heads + 2 * config.num_query_groups) * config.head_size
-    shapes = [(qkv, hidden), (hidden, hidden), (2 * ffn, hidden), (hidden, ffn)] * config.num_layers
-    shapes.append((config.vocab_size, hidden))
-    count, options = micro_batch_size * (tokens.shape[1] - 1), {"dtype": torch.bfloat16, "device": DEVICE}
-    operands = {
-        shape: (torch.randn(shape, **options), torch.randn(count, shape[1], **options)) for shape in set(shapes)
-    }
+class Runner:
+    def __init__(self, stack, shape, ranks, folder):
+        context = multiprocessing.get_context("spawn")
+        self.stack, self.times, self.memory, self.failure = stack, [], 0, None
+        self._connections, ends = zip(*(context.Pipe() for _ in range(ranks)), strict=True)
+        self._processes = [
+            context.Process(target=serve, args=(end, stack, shape, rank, ranks, f"{folder}/{stack}"))
+            for rank, end in enumerate(ends)
+        ]
+        for process in self._processes:
+            process.start()
 
-    def step():
-        for shape in shapes * (len(tokens) // micro_batch_size):
-            weight, x = operands[shape]
-            out = x @ weight.T
-            out @ weight
-            gradient = out.T @ x
-        return gradient[0, 0]
+    def step(self):
+        if self.failure:
+            return
+        try:
+            for connection in self._connections:
+                connection.send(None)
+            answers = [connection.recv() for connection in self._connections]
+        except (EOFError, OSError):
+            answers = ["its process died"]
+        self.failure = next((answer for answer in answers if isinstance(answer, str)), None)
+        if not self.failure:
+            seconds, self.memory = map(max, zip(*answers, strict=True))
+            self.times.append(seconds)
 
-    return step
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
 
 
-STACKS = {
-    "transformers": (transformers_step, False),
-    "transformers-compiled": (transformers_step, True),
-    "mpcore": (mpcore_step, False),
-    "mpcore-compiled": (mpcore_step, True),
-    "products-only": (products_step, False),
-}
-
-
-def measure(stack, shape, steps):
-    sizes, (length, batch, micro_batch_size) = SHAPES[shape]
-    config = ModelConfig(**dict(zip(SIZES, sizes, strict=True)))
-    make, compile = STACKS[stack]
-    step = make(config, torch.randint(config.vocab_size, (batch, length + 1), device=DEVICE), micro_batch_size, compile)
-    times = []
-    for _ in range(2 + steps):
-        start = time.perf_counter()
-        step().item()
-        times.append(time.perf_counter() - start)
-    rate = batch * length / statistics.median(times[2:])
-    return rate, rate * config.flops_per_token(length) / 1e12, peak_memory_bytes(DEVICE) / 2**20
+def default_stacks(shape):
+    unfit = [] if model_config(shape).moe else ["transformers-expert-loop"]
+    unfit += [] if DEVICE.type == "cuda" else ["transformers-liger", "mpcore-fp8"]
+    return [stack for stack in STACKS if stack not in unfit]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="1b" if DEVICE.type == "cuda" else "41m")
-    parser.add_argument("--stacks", choices=STACKS, nargs="+", default=list(STACKS))
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--stacks", choices=STACKS, nargs="+")
+    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--ranks", type=int, default=1)
     options = parser.parse_args()
-    if options.worker:
-        print(json.dumps(measure(options.stacks[0], options.shape, options.steps)))
-        return
-    print(f"{options.shape} on {device_name(DEVICE)}, torch {torch.__version__}")
-    print(f"{'stack':<24}{'tokens/s':>10}{'TFLOP/s':>10}{'peak MiB':>10}")
-    for stack in options.stacks:
-        command = [sys.executable, __file__, "--worker", "--stacks", stack, "--shape", options.shape]
-        output = subprocess.run([*command, f"--steps={options.steps}"], stdout=subprocess.PIPE, text=True, check=True)
-        rate, teraflops, memory = json.loads(output.stdout.splitlines()[-1])
-        print(f"{stack:<24}{rate:>10,.0f}{teraflops:>10.3g}{memory:>10,.0f}", flush=True)
+    stacks, (length, batch, _) = options.stacks or default_stacks(options.shape), SHAPES[options.shape][1]
+    flops = model_config(options.shape).flops_per_token(length)
+    print(f"{options.shape} on {options.ranks} rank(s), {device_name(DEVICE)}, torch {torch.__version__}")
+    print(f"{'stack':<26}{'tokens/s':>10}{'TFLOP/s':>10}{'peak MiB':>10}")
+    with tempfile.TemporaryDirectory() as folder:
+        for together in [[stack] for stack in stacks] if DEVICE.type == "cuda" else [stacks]:
+            runners = [Runner(stack, options.shape, options.ranks, folder) for stack in together]
+            try:
+                for runner in runners * (WARM_UP_STEPS + options.steps):
+                    runner.step()
+            finally:
+                for runner in runners:
+                    runner.close()
+            for runner in runners:
+                if runner.failure:
+                    print(f"{runner.stack:<26}not measured: {runner.failure}", flush=True)
+                    continue
+                rate = batch * length / statistics.median(runner.times[WARM_UP_STEPS:])
+                figures = f"{rate:>10,.0f}{rate * flops / 1e12:>10.3g}{runner.memory / 2**20:>10,.0f}"
+                print(f"{runner.stack:<26}{figures}", flush=True)
 
 
 if __name__ == "__main__":
