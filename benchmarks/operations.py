@@ -1,6 +1,6 @@
 """Each Triton kernel beside its compiled definition, Liger where it is installed, and a plain copy.
 
-    python benchmarks/kernels.py
+    python benchmarks/operations.py
 
 On a GPU the sizes are those of a micro batch of the 8B model. On a CPU they are tiny and Triton is interpreted, which
 shows only that the script works. Times are forward plus backward. Bandwidth counts the bytes that have to move.
