@@ -15,7 +15,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from mpcore.terminal import inert
+
 _SECONDS_BETWEEN_LINES = 5
+_MOST_SOURCES_SHOWN = 20
 
 
 class Display(logging.Handler):
@@ -24,7 +27,7 @@ class Display(logging.Handler):
     def __init__(self, quiet: bool) -> None:
         super().__init__()
         self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._live = Live(console=self._console, transient=True, auto_refresh=False)
+        self._live = Live(console=self._console, transient=True, auto_refresh=False, redirect_stderr=False)
         self._step_times: deque[float] = deque(maxlen=50)
         self._last_line = -math.inf
         self._logger = logging.getLogger("mpcore")
@@ -32,12 +35,12 @@ class Display(logging.Handler):
         self._logger.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._console.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+        self._console.print(inert(record.getMessage()), style="yellow" if record.levelno >= logging.WARNING else None)
 
     def summary(self, rows: Mapping[str, list[str]]) -> None:
         for title, lines in rows.items():
             for index, line in enumerate(lines):
-                self._console.print(Text.assemble((f"{'' if index else title:<12}", "bold"), line))
+                self._console.print(Text.assemble((f"{'' if index else title:<12}", "bold"), inert(line)))
 
     def step(self, metrics: Mapping[str, Any], total: int, last: bool) -> None:
         step = metrics["step"]
@@ -49,14 +52,25 @@ class Display(logging.Handler):
         )
         if last or "valid_loss" in metrics or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            self._console.print(line + (f"  valid {metrics['valid_loss']:.4f}" if "valid_loss" in metrics else ""))
+            self._console.print(line + _validation(metrics))
         if self._console.is_terminal and not self._console.quiet:
             row = Table.grid(padding=(0, 2))
-            row.add_row(ProgressBar(total, step, width=16), Text(line))
-            self._live.start()
+            row.add_row(ProgressBar(total, step, width=16), Text(line, no_wrap=True, overflow="ellipsis"))
+            if not self._live.is_started:
+                self._live.start()
+                self._console.show_cursor()  # a job that is killed could not bring it back
             self._live.update(row, refresh=True)
 
     def close(self) -> None:
         self._live.stop()
         self._logger.removeHandler(self)
         super().close()
+
+
+def _validation(metrics: Mapping[str, Any]) -> str:
+    if "valid_loss" not in metrics:
+        return ""
+    sources = metrics["valid_losses"]
+    shown = sources if 1 < len(sources) <= _MOST_SOURCES_SHOWN else {}
+    lines = [f"  valid {metrics['valid_loss']:.4f}", *(f"  valid {loss:.4f} on {name}" for name, loss in shown.items())]
+    return inert("\n".join(lines))

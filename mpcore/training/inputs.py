@@ -54,7 +54,7 @@ class Inputs:
 
 def _blend(config: Config, sources: str | Mapping[str, float], tokenizer: Tokenizer | None, validation: bool) -> Blend:
     sizes = {"seq_length": config.train.seq_length, "seed": config.train.seed, "vocab_size": config.model.vocab_size}
-    return Blend(sources, tokenizer=tokenizer, validation=validation, **sizes)
+    return Blend(sources, tokenizer=tokenizer, validation=validation, document_mask=config.data.document_mask, **sizes)
 
 
 def _weights(sources: str | Mapping[str, float] | None) -> dict[str, float]:

@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
@@ -21,6 +22,8 @@ import torch.distributed as dist
 from mpcore.config import Config
 from mpcore.errors import ConfigError, JobError
 from mpcore.parallel.state import backend_for
+from mpcore.planner import advice_after_out_of_memory
+from mpcore.planner.devices import detect
 from mpcore.training.stopping import STOP_SIGNALS
 from mpcore.training.watchdog import Heartbeat, Watchdog
 
@@ -84,7 +87,17 @@ def _run_rank(function: RankFunction, config: Config, store: dist.Store) -> None
         if dist.is_initialized():
             dist.destroy_process_group()
     except BaseException as error:
-        watchdog.fail(error)
+        watchdog.fail(error, partial(_advise_on_memory, config))
+
+
+def _advise_on_memory(config: Config, device_type: str) -> str:
+    job = find_job(config, None if "WORLD_SIZE" in os.environ else 1)
+    if device_type != job.device.type:
+        return "It is the host's memory that ran out, not the GPU's."
+    try:
+        return advice_after_out_of_memory(config, job.world_size, detect(job.device, job.world_size))
+    except Exception as error:  # memory is short, and the job must still end with its message
+        return f"The planner could not suggest a layout ({error}); try `mpcore plan`."
 
 
 def _run_local_ranks(function: RankFunction, config: Config, world_size: int) -> int:

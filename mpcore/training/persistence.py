@@ -1,6 +1,7 @@
 """What a run saves, and where it starts: its own checkpoint, else `resume_from`, else `init_from`, else afresh."""
 
 import logging
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from mpcore import dist_checkpointing as dc
@@ -12,17 +13,28 @@ from mpcore.models import GPT
 from mpcore.optimizer import DistributedOptimizer
 from mpcore.training.inputs import Inputs
 from mpcore.training.settings import check_same_model, differences
+from mpcore.training.watchdog import Heartbeat
 
 logger = logging.getLogger(__name__)
+
+_SAVES_FORESEEN = 100_000  # train.steps may stand for "no end"
 
 
 class Persistence:
     def __init__(
-        self, config: Config, model: GPT, optimizer: DistributedOptimizer, inputs: Inputs, data: Blend
+        self,
+        config: Config,
+        model: GPT,
+        optimizer: DistributedOptimizer,
+        inputs: Inputs,
+        data: Blend,
+        heartbeat: Heartbeat,
     ) -> None:
         self._config, self._model, self._optimizer, self._inputs = config, model, optimizer, inputs
-        self._data, saves = data, config.checkpoint
-        self._series = dc.CheckpointSeries(config.checkpoint_dir, saves.keep, saves.keep_every, saves.format)
+        self._data, self._heartbeat, saves = data, heartbeat, config.checkpoint
+        self._series = dc.CheckpointSeries(
+            config.checkpoint_dir, saves.keep, saves.keep_every, saves.format, stall_s=config.train.timeout_s
+        )
         self._files: dict[str, bytes] = {}
 
     def restore(self) -> tuple[int, int]:
@@ -47,8 +59,9 @@ class Persistence:
     def check_destination(self, step: int) -> None:
         every, last = self._config.checkpoint.every, self._config.train.steps
         if every:
-            saves = [*range((step // every + 1) * every, last, every), last]
-            self._series.check_destination(self._optimizer.sharded_state_dict(), saves)
+            saves = [*range((step // every + 1) * every, last, every)[:_SAVES_FORESEEN], last]
+            with self._heartbeat.excused("checking the checkpoints' folder", self._series.pulse):
+                self._series.check_destination(self._optimizer.sharded_state_dict(), saves)
 
     def save(self, step: int, tokens: int, data: dict[str, Any]) -> None:
         """Returns once training may go on; the checkpoint is written meanwhile."""
@@ -60,12 +73,13 @@ class Persistence:
             "step": step,
             "tokens": tokens,
             "dtype": self._config.train.precision,
-            "layout": {"tp": state.tp.size, "pp": state.pp.size, "dp": state.dp.size},
+            "layout": {name: getattr(state, name).size for name in ("tp", "pp", "dp", "cp", "ep")},
             "config": self._config.model_dump(mode="json"),
             "tokenizer": tokenizer.name if tokenizer else None,
             "data": data,
         }
-        self._series.save(step, values | {"optimizer": self._optimizer.sharded_state_dict()}, files=files)
+        with self._saving():
+            self._series.save(step, values | {"optimizer": self._optimizer.sharded_state_dict()}, files=files)
 
     def check(self) -> None:
         """Raises the failure of a save in the background, without waiting for one that still runs."""
@@ -76,10 +90,14 @@ class Persistence:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Finishes the save in progress, also when the run ends on bad data or on divergence."""
-        if kind is None:
-            self._series.close()
-        elif issubclass(kind, MpcoreError):
-            self._series.wait()
+        with self._saving():
+            if kind is None:
+                self._series.close()
+            elif issubclass(kind, MpcoreError):
+                self._series.wait()
+
+    def _saving(self) -> AbstractContextManager[None]:
+        return self._heartbeat.excused("saving a checkpoint", self._series.pulse)
 
     def _resume(self, source: dc.Source, name: str) -> tuple[int, int]:
         values = source.values

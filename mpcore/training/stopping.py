@@ -1,5 +1,6 @@
-"""Requests to save and stop at the next step boundary: a signal, or the time limit."""
+"""Requests to save and stop at the next step boundary: a signal, the time limit, or the end of torchrun."""
 
+import os
 import signal
 import threading
 import time
@@ -17,10 +18,14 @@ class StopRequests:
         self._deadline = psutil.Process().create_time() + time_limit_s if time_limit_s else None
         self._previous: dict[signal.Signals, Any] = {}
         self._interrupted = False
+        # SIGUSR1 and SIGKILL end torchrun without a word to its ranks, which would train on as orphans.
+        self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def requested(self) -> bool:
         if self._deadline and time.time() >= self._deadline:
             self.reason = self.reason or "reaching train.time_limit_s"
+        if self._torchrun not in (None, os.getppid()):
+            self.reason = self.reason or "the end of torchrun"
         return bool(self.reason)
 
     def __enter__(self) -> Self:

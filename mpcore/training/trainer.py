@@ -12,18 +12,20 @@ import torch.distributed as dist
 from mpcore.config import Config
 from mpcore.data import Batch, Loader
 from mpcore.errors import DivergedError
-from mpcore.optimizer import DistributedOptimizer, learning_rate
+from mpcore.optimizer import learning_rate
 from mpcore.parallel.collectives import all_reduce
 from mpcore.pipeline import forward_backward
-from mpcore.training.assembly import build_model
+from mpcore.training.assembly import parallelize
 from mpcore.training.display import Display
 from mpcore.training.evaluation import validate
 from mpcore.training.hardware import peak_flops, peak_memory_bytes
 from mpcore.training.inputs import Inputs
 from mpcore.training.persistence import Persistence
-from mpcore.training.run_folder import RunFolder
+from mpcore.training.profiling import recorded
+from mpcore.training.run_folder import RunFolder, check_unused
 from mpcore.training.stopping import StopRequests
 from mpcore.training.summary import summarize
+from mpcore.training.trackers import Trackers, check_installed
 from mpcore.training.watchdog import Heartbeat
 
 logger = logging.getLogger(__name__)
@@ -33,14 +35,15 @@ class Trainer:
     """Every rank builds one and calls `train`. It joins the job that it runs in, or runs alone."""
 
     def __init__(self, config: Config, heartbeat: Heartbeat | None = None) -> None:
-        self.config, self.heartbeat = config, heartbeat or Heartbeat()
+        self.heartbeat = heartbeat or Heartbeat()
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            check_installed(config.monitor)
+            check_unused(config.output_dir, config.train.timeout_s)
         self.inputs = Inputs.open(config)
         self.data = self.inputs.training_data(config)
-        self.model = build_model(config, self.inputs.origin is None, self.heartbeat)
+        fresh = self.inputs.origin is None
+        self.config, self.model, self.optimizer = parallelize(config, initialize=fresh, heartbeat=self.heartbeat)
         self.state = self.model.state
-        self.optimizer = DistributedOptimizer(
-            self.model, self.state, config.optimizer, kernels=self.model.kernels, overlap_gather=True
-        )
         self.peak = peak_flops(self.state.device, self.model.dtype)
         self.step = self.tokens = self._skipped = 0
 
@@ -51,7 +54,7 @@ class Trainer:
             StopRequests(config.train.time_limit_s) as stops,
             closing(Display(quiet=not first_rank)) as display,
             closing(RunFolder(config.output_dir)) if first_rank else nullcontext() as folder,
-            Persistence(config, self.model, self.optimizer, self.inputs, self.data) as persistence,
+            Persistence(config, self.model, self.optimizer, self.inputs, self.data, self.heartbeat) as persistence,
         ):
             self.step, self.tokens = persistence.restore()
             if self.step >= config.train.steps:
@@ -62,32 +65,43 @@ class Trainer:
             persistence.check_destination(self.step)
             if folder:
                 folder.begin(config, self.step)
+            trackers = Trackers(config, folder, self.step)
             with self.heartbeat.watched():
-                self._loop(stops, display, folder, persistence)
-            self.optimizer.synchronize()
+                self._loop(stops, display, folder, trackers, persistence)
+                self.optimizer.synchronize()
+            with self.heartbeat.excused("sending the last metrics"):
+                trackers.close()
             if self.step < config.train.steps:
                 logger.info("Stopping after step %d, on %s.", self.step, stops.reason or "a signal to another rank")
 
-    def _loop(self, stops: StopRequests, display: Display, folder: RunFolder | None, persistence: Persistence) -> None:
+    def _loop(
+        self,
+        stops: StopRequests,
+        display: Display,
+        folder: RunFolder | None,
+        trackers: Trackers,
+        persistence: Persistence,
+    ) -> None:
         train, dp = self.config.train, self.state.dp
         with closing(Loader(self.data, train.global_batch_size, dp_rank=dp.rank, dp_size=dp.size)) as batches:
             last = False
             while not last:
-                started = time.perf_counter()
-                batch = next(batches)
-                metrics, stopping = self._train_step(batch, stops, started)
+                with recorded(self.config, self.step + 1, self.state, self.heartbeat, self.optimizer.synchronize):
+                    started = time.perf_counter()
+                    batch = next(batches)
+                    metrics, stopping = self._train_step(batch, stops, started)
                 last = stopping or self.step == train.steps
                 if self.inputs.valid and self._due(train.eval_every, self.step == train.steps):
                     metrics["valid_loss"], metrics["valid_losses"] = validate(self.model, self.inputs.valid, train)
                 saving = self._due(self.config.checkpoint.every, last)
                 if folder:
                     folder.append(metrics, durable=saving)
+                    trackers.log(metrics, flush=saving)
                     display.step(metrics, train.steps, last)
                 self._count_skips(metrics["skipped"])
                 persistence.check()
                 if saving:
-                    with self.heartbeat.excused("saving a checkpoint"):
-                        persistence.save(self.step, self.tokens, batch.state)
+                    persistence.save(self.step, self.tokens, batch.state)
 
     def _train_step(self, batch: Batch, stops: StopRequests, started: float) -> tuple[dict[str, Any], bool]:
         """Returns the step's metrics, and whether any rank was asked to stop."""
@@ -96,11 +110,19 @@ class Trainer:
         lr = learning_rate(self.config.optimizer, self.step, train.steps)
         tokens, labels, ids = (self._on_device(rows) for rows in (batch.tokens, batch.labels, batch.sample_ids))
         loss = forward_backward(
-            self.model, tokens, labels, self.optimizer, micro_batch_size=train.micro_batch_size, sample_ids=ids
+            self.model,
+            tokens,
+            labels,
+            self.optimizer,
+            micro_batch_size=train.micro_batch_size,
+            sample_ids=ids,
+            document_starts=None if batch.document_starts is None else self._on_device(batch.document_starts),
+            equal_rows=True,
         )
         # Before the update, so that on NCCL it does not queue behind the all-gathers of the new weights.
         mine = self._on_device([stops.requested(), peak_memory_bytes(state.device)])
         worst = all_reduce(mine, state.world, dist.ReduceOp.MAX).wait()
+        load = self.model.balance.load() if self.model.balance else None
         norm = self.optimizer.step(lr)
         loss_value, norm_value, stop, memory = torch.stack([x.double() for x in (loss, norm, *worst)]).tolist()
 
@@ -118,6 +140,7 @@ class Trainer:
             "mfu": flops / seconds / state.world.size / self.peak.flops,
             "peak_memory_bytes": int(memory),
             "skipped": not math.isfinite(norm_value),
+            **(load.metrics() if load else {}),
         }, bool(stop)
 
     def _on_device(self, values: Any) -> torch.Tensor:

@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
@@ -15,16 +15,14 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from mpcore.errors import MpcoreError
+from mpcore.terminal import inert
 
 _COMPILERS = ("torch/_dynamo/convert_frame", "torch/_inductor/compile_fx", "triton/compiler/", "triton/runtime/build")
 _PACKAGE = str(Path(__file__).parents[1])
 _WAITING = "waiting in "
+_COLLECTIVES = ("parallel/collectives.py", "dist_checkpointing/group.py")
 _BROKEN_LINK = ("gloo", "NCCL", "Connection")
-_ADVICE = {
-    ("MemoryError", "out of memory", "can't allocate memory"): "ran out of memory. Lower train.micro_batch_size, "
-    "set train.recompute=full, or use more ranks with a larger parallel.tp or parallel.pp.",
-    ("InvalidCxxCompiler",): "found no C++ compiler. Install one, or set train.compile=false.",
-}
+_OUT_OF_MEMORY = {"cuda": ("out of memory",), "cpu": ("MemoryError", "can't allocate memory")}
 
 
 class Heartbeat:
@@ -33,7 +31,7 @@ class Heartbeat:
     def __init__(self, collective_timeout_s: float | None = None) -> None:
         self.collective_timeout_s = collective_timeout_s
         self.beats = 0
-        self.excuse: str | None = "starting"
+        self.excuse: Callable[[], str | None] = lambda: "starting"
 
     def beat(self, *_: object) -> None:
         self.beats += 1
@@ -42,8 +40,16 @@ class Heartbeat:
         return self.excused(None)
 
     @contextmanager
-    def excused(self, excuse: str | None) -> Iterator[None]:
-        before, self.excuse = self.excuse, excuse
+    def excused(self, excuse: str | None, pulse: Callable[[], int] | None = None) -> Iterator[None]:
+        """Given a `pulse`, the excuse holds only while that rises."""
+        last = None
+
+        def while_rising() -> str | None:
+            nonlocal last
+            earlier, last = last, pulse and pulse()
+            return excuse if pulse is None or last != earlier else None
+
+        before, self.excuse = self.excuse, while_rising
         try:
             yield
         finally:
@@ -52,7 +58,10 @@ class Heartbeat:
 
 
 class Watchdog:
-    """A stall is `timeout_s` in which this rank finishes no micro batch, and no rank starts up, compiles or saves."""
+    """A stall is `timeout_s` in which this rank finishes no micro batch, and no rank starts up, compiles or saves.
+
+    An excuse must not hide a dead or frozen rank, so each watchdog also checks that the next rank's still runs.
+    """
 
     def __init__(self, store: dist.Store, rank: int, world_size: int, timeout_s: float) -> None:
         self._store, self._rank, self._world_size, self._timeout = store, rank, world_size, timeout_s
@@ -60,7 +69,7 @@ class Watchdog:
         self._grace = min(timeout_s / 4, 5.0)  # for the others to answer
         # Collectives must outlast the excused work of another rank; this bounds even that.
         self.heartbeat = Heartbeat(collective_timeout_s=max(10 * timeout_s, 3600))
-        self._excuses = 0
+        self._excuses = self._neighbours_signs = 0
         self._finished = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="mpcore-watchdog", daemon=True)
         self._watcher.start()
@@ -69,52 +78,67 @@ class Watchdog:
         self._finished.set()
         self._watcher.join()
 
-    def fail(self, error: BaseException) -> NoReturn:
+    def fail(self, error: BaseException, advise_on_memory: Callable[[str], str]) -> NoReturn:
         """For an error on this rank. One from the network is only the echo of another rank's end."""
         self._finished.set()
         if isinstance(error, MpcoreError):
             self._end(str(error))
         if isinstance(error, KeyboardInterrupt | BrokenPipeError):
             self._end("interrupted" if isinstance(error, KeyboardInterrupt) else "the output was closed")
-        for signs, advice in _ADVICE.items():
-            if any(sign in f"{type(error).__name__} {error}" for sign in signs):
-                self._end(f"rank {self._rank} {advice}\n{str(error).partition(chr(10))[0]}")
+        headline = f"{type(error).__name__}: {error}".partition("\n")[0]
+        for device, signs in _OUT_OF_MEMORY.items():
+            if any(sign in headline for sign in signs):
+                self._end(f"rank {self._rank} ran out of memory. {advise_on_memory(device)}\n{headline}")
+        if "InvalidCxxCompiler" in f"{type(error).__name__} {error}":
+            self._end(f"rank {self._rank} found no C++ compiler. Install one, or set train.compile=false.\n{headline}")
         if isinstance(error, RuntimeError) and any(word in str(error) for word in _BROKEN_LINK):
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
             self._end(f"rank {self._rank} lost its connection", _place(frames[::-1]), f"\nIts error: {error}")
         self._end(f"rank {self._rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
     def _watch(self) -> None:
-        seen, since, noticed = None, time.monotonic(), time.monotonic()
-        excused_by_others = 0
+        beats, excuses, signs = -1, 0, 0
+        now = moved = noticed = signed = heard = 0.0
+        woke = time.monotonic()
         while not self._finished.wait(self._tick):
-            excuse, now = self.heartbeat.excuse or _compiling(), time.monotonic()
-            if self.heartbeat.beats != seen:
-                seen, since, noticed = self.heartbeat.beats, now, now
+            # A clock that stands still while the job is suspended, as by Ctrl-Z.
+            slept, woke = time.monotonic() - woke, time.monotonic()
+            now += min(slept, self._grace + 2 * self._tick)
+            excuse = self.heartbeat.excuse() or _compiling()
+            if self.heartbeat.beats != beats:
+                beats, moved, noticed = self.heartbeat.beats, now, now
             if excuse and now - noticed > self._timeout and self._rank == 0:
                 noticed = now
-                print(f"Still {excuse}.", file=sys.stderr, flush=True)
-            if now - since < self._tick:
-                continue
-            # Only a rank that is not moving uses the store, and on a thread, since its host may be what has stalled.
-            asking = threading.Thread(target=self._confer, args=(bool(excuse),), daemon=True)
-            asking.start()
-            asking.join(self._grace)
-            if excuse or self._excuses != excused_by_others:
-                since, excused_by_others = now, self._excuses
-            elif time.monotonic() - since > self._timeout - self._grace - 2 * self._tick:
+                _say(f"Still {excuse}, {_main_thread_place()}.")
+            if signing := self._world_size > 1 and now - signed > self._timeout / 32:
+                signed = now
+            if signing or now > moved:
+                # Seldom while this rank moves, and on a thread, since the store's host may be what has stalled.
+                asking = threading.Thread(target=self._confer, args=(bool(excuse), signing), daemon=True)
+                asking.start()
+                asking.join(self._grace)
+            if excuse or self._excuses != excuses:
+                moved, excuses = now, self._excuses
+            if self._neighbours_signs != signs or not signs:
+                heard, signs = now, self._neighbours_signs
+            if now - min(moved, heard) > self._timeout - self._grace - 2 * self._tick and not self._finished.is_set():
                 self._end(f"no progress within train.timeout_s={self._timeout:g}", _main_thread_place())
 
-    def _confer(self, excused: bool) -> None:
+    def _confer(self, excused: bool, signing: bool) -> None:
         try:
-            if excused or self._store.check(["excuses"]):
-                self._excuses = self._store.add("excuses", int(excused))
+            if signing:
+                self._store.add(f"alive/{self._rank}", 1)
+                self._neighbours_signs = self._count(f"alive/{(self._rank + 1) % self._world_size}")
+            self._excuses = self._store.add("excuses", 1) if excused else self._count("excuses")
             if self._store.check(["ending"]):
                 self._store.set(f"place/{self._rank}", _main_thread_place())
                 self._store.wait(["ended"])
                 os._exit(1)
         except dist.DistError:
             pass  # its host has gone, which the next collective or the timeout will show
+
+    def _count(self, key: str) -> int:
+        return int(self._store.get(key)) if self._store.check([key]) else 0
 
     def _end(self, message: str, place: str | None = None, detail: str = "") -> NoReturn:
         """The first rank to get here speaks for the job. Given its `place`, it first asks the others for theirs."""
@@ -153,7 +177,13 @@ class Watchdog:
 def _report(message: str) -> None:
     with suppress(OSError):
         sys.stdout.flush()
-    print(f"Error: {message}", file=sys.stderr, flush=True)
+    _say(f"Error: {message}")
+
+
+def _say(message: str) -> None:
+    over_live_line = "\r\x1b[K" if sys.stderr.isatty() else ""
+    with suppress(OSError):  # a closed log must not keep the job from ending
+        print(over_live_line + inert(message), file=sys.stderr, flush=True)
 
 
 def _name(ranks: list[int]) -> str:
@@ -177,7 +207,7 @@ def _main_thread_place() -> str:
 def _place(innermost_first: list[FrameType]) -> str:
     """The toolkit's innermost function, other than a collective's own wait."""
     ours = [frame.f_code for frame in innermost_first if frame.f_code.co_filename.startswith(_PACKAGE)]
-    waiting = ours[0].co_filename.endswith("collectives.py")
-    code = next(code for code in ours if not code.co_filename.endswith("collectives.py"))
+    waiting = ours[0].co_filename.endswith(_COLLECTIVES)
+    code = next(code for code in ours if not code.co_filename.endswith(_COLLECTIVES))
     where = f"{code.co_qualname} ({Path(code.co_filename).relative_to(_PACKAGE)})"
     return f"{_WAITING}a collective, from {where}" if waiting else f"in {where}"
