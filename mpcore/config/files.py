@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,6 +15,8 @@ from mpcore.errors import ConfigError
 Settings = dict[str, Any]
 
 MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_VALUES = 100_000  # with aliases written out: a few lines of them can stand for billions
+MAX_EXTENDS = 32
 _NULLS = ("", "~", "null", "Null", "NULL")
 # Merging two of these would give a blend or a scaling that nobody wrote.
 _REPLACED_WHOLE = {("data", "train"), ("data", "valid"), ("model", "rope_scaling")}
@@ -26,6 +29,24 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    yaml_constructors: ClassVar = {  # type: ignore[misc]
+        tag: construct
+        for tag, construct in yaml.SafeLoader.yaml_constructors.items()
+        if tag is None or tag.endswith((":null", ":str", ":seq", ":map"))
+    } | {f"tag:yaml.org,2002:{kind}": yaml.SafeLoader.construct_yaml_str for kind in ("int", "float", "bool")}
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        nodes = [node]
+        for each in nodes:
+            if isinstance(each, yaml.ScalarNode):
+                if "\0" in each.value:
+                    raise yaml.MarkedYAMLError(problem="a value holds a NUL", problem_mark=each.start_mark)
+            else:
+                nodes += chain.from_iterable(each.value) if isinstance(each, yaml.MappingNode) else each.value
+            if len(nodes) > MAX_CONFIG_VALUES:
+                raise yaml.MarkedYAMLError(problem=f"more than the {MAX_CONFIG_VALUES:,} values that a config may have")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -70,8 +91,11 @@ class _Dotted(dict[str, Any]):
 
 
 def _read_file(path: Path, children: tuple[Path, ...]) -> Settings:
-    if path.resolve() in children:
+    resolved = Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
+    if resolved in children:
         raise ConfigError(f"{path} extends itself")
+    if len(children) > MAX_EXTENDS:
+        raise ConfigError(f"{children[0]} extends a chain of more than {MAX_EXTENDS} files")
     try:
         with path.open("rb") as file:
             text = file.read(MAX_CONFIG_BYTES + 1)
@@ -82,12 +106,15 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> Settings:
     settings = _parse_yaml(text, str(path)) or {}
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} must hold keys with values, such as `train: {{steps: 10}}`")
+    if dotted := next((key for key in settings if "." in str(key)), None):
+        section, _, rest = dotted.partition(".")
+        raise ConfigError(f"{path}: {dotted} is how an override is written; in a file, indent {rest} under {section}")
     parent = settings.pop("extends", None)
     if parent is None:
         return settings
     if not isinstance(parent, str):
         raise ConfigError(f"{path}: extends takes one file name")
-    return merge(_read_file(path.parent / parent, (*children, path.resolve())), settings)
+    return merge(_read_file(path.parent / os.path.expanduser(parent), (*children, resolved)), settings)  # noqa: PTH111
 
 
 def _parse_yaml(text: str | bytes, origin: str) -> Any:
@@ -97,7 +124,8 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         pasted = "\xa0" in ((error.problem_mark and error.problem_mark.buffer) or "")
         hint = "; it holds a no-break space, which YAML does not take for a space" if pasted else ""
-        raise ConfigError(f"{origin}{line}: {error.problem}{hint}") from None
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise ConfigError(f"{origin}{line}: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{origin} is not UTF-8 text: {error.reason} at position {error.position}") from None
     except (RecursionError, ValueError) as error:
@@ -106,7 +134,7 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
 
 def _parse_override(override: str) -> Settings:
     key, equals, text = override.partition("=")
-    names = key.split(".")
+    names = key.strip().split(".")
     if not equals or not all(names):
         raise ConfigError(f"{override!r} is not an override; write key=value, as in parallel.tp=2")
     # Anything else is taken as typed, so a path may hold `#` or `: `.

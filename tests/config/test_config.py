@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpcore import Config, load_config
@@ -46,11 +46,24 @@ def test_defaults(load):
         CLEAN.replace("1000", "1e3"),
         CLEAN.replace("1000", "01000"),
         CLEAN.replace("1000", "'1000'"),
+        CLEAN.replace("1000", "!!int 1000"),
+        CLEAN.replace("steps: 1000", "<<: {steps: 1000}"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         f"---\n{CLEAN}parallel:\n# a comment\n",
     ],
-    ids=["exponent", "underscore", "whole exponent", "zero first", "quoted", "bom crlf", "utf-16", "empty section"],
+    ids=[
+        "exponent",
+        "underscore",
+        "whole exponent",
+        "zero first",
+        "quoted",
+        "tag",
+        "merge",
+        "bom crlf",
+        "utf-16",
+        "empty section",
+    ],
 )
 def test_files_as_people_write_them(load, text):
     assert load(text) == load()
@@ -114,6 +127,11 @@ def test_extends_is_relative_to_its_file_and_replaces_a_blend(load, tmp_path):
         ("- a\n- b", None, "must hold keys with values"),
         ("#" * (2 << 20), None, "larger than"),
         ("[" * 5000, None, "not valid YAML"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), None, "100,000 values"),
+        (CLEAN + "output_dir: &a [*a]", None, "100,000 values"),
+        (CLEAN + "output_dir: !!timestamp x", None, "line 8"),
+        (CLEAN + 'extends: "a\\0"', None, "line 8: a value holds a NUL"),
+        (CLEAN + "train.seed: 5", None, "indent seed under train"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -132,6 +150,30 @@ def test_any_override_gives_a_config_or_a_clear_error(key, value):
         assert isinstance(load_config(TINY, [f"{key}={value}"]), Config)
     except ConfigError as error:
         assert key.partition(".")[0] in str(error)
+
+
+@given(
+    steps=st.lists(st.integers(1, 10**15), min_size=1, max_size=3),
+    spelling=st.sampled_from(["train.steps={}", "train.steps={:_}", "train.steps='{}'", "train={{steps: {:.15e}}}"]),
+    rate=st.floats(0, 10),
+    path=st.text(st.characters(exclude_categories=["Cs", "Cc"])).map("runs/{}".format),
+)
+def test_the_last_override_gives_exactly_its_value_and_changes_nothing_else(steps, spelling, rate, path):
+    overrides = [*map(spelling.format, steps), f"optimizer.weight_decay={rate}", f"output_dir={path}"]
+    expected = load_config(TINY).model_dump() | {"output_dir": path}
+    expected["train"]["steps"], expected["optimizer"]["weight_decay"] = steps[-1], rate
+    assert load_config(TINY, overrides).model_dump() == expected
+
+
+@settings(max_examples=200)
+@given(at=st.integers(0, len(CLEAN)), cut=st.integers(0, 3), text=st.text("[]{}:,'\"&*!<|>?%#-. \n\t\\a1", max_size=4))
+def test_any_slip_in_a_file_gives_a_config_or_a_config_error(tmp_path_factory, at, cut, text):
+    path = tmp_path_factory.getbasetemp() / "slip.yaml"
+    path.write_text(CLEAN[:at] + text + CLEAN[at + cut :], "utf-8")
+    try:
+        assert isinstance(load_config(path), Config)
+    except ConfigError as error:
+        assert str(error)
 
 
 def test_the_manual_lists_every_key():
