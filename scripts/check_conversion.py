@@ -31,6 +31,8 @@ MEGATRON_CASES = {
     | {"num_query_groups": 2, "qkv_bias": True, "qk_norm": True, "rope_scaling": {"type": "linear", "factor": 2}},
     "GPT-2": TINY | GPT2 | {"activation": "gelu_tanh", "tie_embeddings": True},
     "GPT-2 with exact GELU": TINY | GPT2 | {"activation": "gelu"},
+    "Mixtral": TINY | {"moe": {"num_experts": 4}},
+    "Qwen3-MoE": TINY | {"qk_norm": True, "moe": {"num_experts": 6, "top_k": 3, "normalize_top_k": False}},
 }
 
 
@@ -90,16 +92,21 @@ def megatron_logits(folder: Path, tokens: Tensor) -> Tensor:
     from megatron.core.transformer import TransformerConfig
 
     args = dist_checkpointing.load_common_state_dict(str(folder))["args"]
+    experts = getattr(args, "num_experts", None)
     config = TransformerConfig(
         **{key: value for key, value in vars(args).items() if key in TransformerConfig.__dataclass_fields__},
         gated_linear_unit=args.swiglu,
         activation_func=F.silu if args.swiglu else F.gelu,
         bias_activation_fusion=args.bias_gelu_fusion,
+        num_moe_experts=experts,
         use_cpu_initialization=True,
     )
+    spec = get_gpt_layer_local_spec(experts, normalization=args.normalization, qk_layernorm=args.qk_layernorm)
+    if experts:  # the export has the name that this norm has under Transformer Engine
+        del spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
     model = GPTModel(
         config,
-        get_gpt_layer_local_spec(normalization=args.normalization, qk_layernorm=args.qk_layernorm),
+        spec,
         args.padded_vocab_size,
         args.max_position_embeddings,
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
@@ -123,8 +130,8 @@ def check_megatron(scratch: Path) -> None:
     torch.manual_seed(0)
     for name, settings in MEGATRON_CASES.items():
         model = GPT(ModelConfig(**settings), ParallelState.create(device="cpu")).eval()
-        for parameter in model.parameters():
-            parameter.normal_(0, 0.2 if parameter.dim() == 2 else 0.7)
+        for shard in model.sharded_state_dict().values():
+            shard.data.normal_(0, 0.2 if shard.data.dim() == 2 else 0.7)
         dc.save(model.sharded_state_dict(), scratch / name)
         convert(str(scratch / name), str(scratch / f"{name}, exported"), "megatron", model=model.config)
         tokens = torch.randint(model.config.vocab_size, (2, 64))
@@ -136,6 +143,8 @@ def check_megatron(scratch: Path) -> None:
         mock.patch("torch.cuda.current_device", lambda: "cpu"),
         mock.patch("torch.cuda.synchronize"),
         mock.patch.object(CudaRNGStatesTracker, "fork", lambda *_: ExitStack()),
+        # Without Transformer Engine, 0.16.1 leaves this name undefined.
+        mock.patch("megatron.core.transformer.moe.moe_utils.te_general_gemm", None, create=True),
     ):
         megatron.core.parallel_state.initialize_model_parallel()
         for name, (tokens, expected) in cases.items():

@@ -1,5 +1,7 @@
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -42,13 +44,14 @@ def inspect(
         return
     for name, value in (facts | {"bytes": f"{facts['bytes']:,} in {len(tensors):,} tensors"}).items():
         if isinstance(value, dict):
-            value = [f"{key}={item}" for key, item in value.items() if item is not None]
+            value = list(_dotted(value))
         if value not in (None, []):
             print(printable(f"{name:8}{' '.join(map(str, value)) if isinstance(value, list) else value}"))
     print()
-    width = max(map(len, tensors), default=0)
-    for key, tensor in sorted(tensors.items(), key=lambda item: _in_counting_order(item[0])):
-        print(printable(f"{key:{width}}  {tensor['dtype']:9}{tensor['shape']!s:>18}{tensor['bytes']:>17,}"))
+    rows = dict(_with_experts_folded(tensors))
+    width = max(map(len, rows), default=0)
+    for key, row in sorted(rows.items(), key=lambda item: _in_counting_order(item[0])):
+        print(printable(f"{key:{width}}  {row['dtype']:9}{row['shape']!s:>18}{row['bytes']:>17,}"))
 
 
 def open_any(name: str) -> tuple[str, str, "Source"]:
@@ -71,6 +74,29 @@ def open_any(name: str) -> tuple[str, str, "Source"]:
 def printable(line: str) -> str:
     """A checkpoint's text must not steer the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
+
+
+def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}={value}"
+
+
+def _with_experts_folded(tensors: dict[str, dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """One row for a layer's experts, where they are alike and none is missing."""
+    from mpcore.interop.architecture import split_expert
+
+    groups = defaultdict(list)
+    for key in tensors:
+        groups[split_expert(key)[0]].append(key)
+    for pattern, keys in groups.items():
+        first, numbered = tensors[keys[0]], (pattern.replace("{}", str(n)) for n in range(len(keys)))
+        if keys[1:] and all(tensors.get(key) == first for key in numbered):
+            yield pattern.replace("{}", f"{{0..{len(keys) - 1}}}"), first | {"bytes": first["bytes"] * len(keys)}
+        else:
+            yield from ((key, tensors[key]) for key in keys)
 
 
 def _in_counting_order(key: str) -> list[str]:

@@ -27,10 +27,11 @@ from mpcore.models import DTYPES
 from mpcore.optimizer import MOMENTS, UPDATES
 
 _STORAGES, _EXPORTS = ("zarr", "torch"), ("hf", "megatron")
+_DTYPES = ("bf16", "fp32")
 
 
 @contextmanager
-def _serial_operators() -> Iterator[None]:
+def serial_operators() -> Iterator[None]:
     """Pieces are converted on several threads, each of which would otherwise start a whole team of torch's."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -40,7 +41,7 @@ def _serial_operators() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-@_serial_operators()
+@serial_operators()
 def convert(
     source: str,
     destination: str,
@@ -54,7 +55,7 @@ def convert(
 ) -> list[str]:
     """Writes `destination`, whole or not at all, and returns what the user should be told.
 
-    `layout` has any of "tp", "pp", "ep" and "dp", and the others are 1. Without it, the source's layout is kept.
+    `layout` has any of "tp", "pp", "ep" and "dp", and the rest are the least that fit. Without it, the source's stays.
     """
     destination = os.path.expanduser(destination)  # noqa: PTH111 (pathlib would change a URL)
     _check_request(destination, format, layout, dtype)
@@ -81,7 +82,7 @@ def convert(
     if "://" in destination:  # in a bucket, the manifest alone makes a checkpoint appear
         _save(stored, stream, destination, format, sizes, dtype)
         return notes
-    with _staged(destination, stored, stream.size) as folder:
+    with staged_folder(destination, stored, stream.size) as folder:
         if format == "hf":
             notes += export_huggingface(stored, stream, folder)
         elif format == "megatron":
@@ -92,31 +93,42 @@ def convert(
 
 
 def _check_request(destination: str, format: str | None, layout: Mapping[str, int] | None, dtype: str | None) -> None:
-    for option, value, choices in (("format", format, (*_STORAGES, *_EXPORTS)), ("dtype", dtype, DTYPES)):
+    for option, value, choices in (("format", format, (*_STORAGES, *_EXPORTS)), ("dtype", dtype, _DTYPES)):
         if value is not None and value not in choices:
             raise ConfigError(f"{option} {value!r} is not one of {', '.join(choices)}")
-    if not destination:
-        raise ConfigError("the destination's name is empty")
     if layout and format == "hf":
         raise ConfigError("a Hugging Face model has no parallel layout; leave out --tp, --pp, --ep and --dp")
-    if "://" in destination and format in _EXPORTS:
+    check_destination(destination, export=format in _EXPORTS)
+
+
+def check_destination(destination: str, export: bool) -> None:
+    if not destination:
+        raise ConfigError("the destination's name is empty")
+    if "://" in destination and export:
         raise ConfigError(f"an export is written to a folder, not to {destination}")
     if open_store(destination).entries() if "://" in destination else os.path.lexists(destination.rstrip("/") or "/"):
         raise CheckpointError(f"{destination} already exists; give a new destination")
+    if "://" not in destination:
+        parent = next(folder for folder in Path(destination).absolute().parents if os.path.lexists(folder))
+        if not (parent.is_dir() and os.access(parent, os.W_OK)):
+            raise CheckpointError(f"cannot write {destination}: {parent} is not a folder that may be written to")
 
 
 def _layout(stored: StoredModel, asked: Mapping[str, int] | None) -> dict[str, int]:
-    sizes = {"tp": 1, "pp": 1, "dp": 1, **(asked or stored.source.values.get("layout") or {})}
-    ParallelConfig.parse({axis: size for axis, size in sizes.items() if axis != "dp"})
-    ParallelConfig(tp=sizes["tp"]).check(stored.config)
+    given = asked or stored.source.values.get("layout") or {}
+    sizes = {"tp": 1, "pp": 1, "dp": given.get("ep", 1), **given}
+    parallel = ParallelConfig.parse({axis: size for axis, size in sizes.items() if axis != "dp"})
+    parallel.check(stored.config)
     if sizes["dp"] < 1:
         raise ConfigError(f"dp must be at least 1, not {sizes['dp']}")
+    if asked and sizes["dp"] * parallel.cp % parallel.ep:
+        raise ConfigError(f"ep={parallel.ep} is taken out of the data-parallel ranks: it must divide dp={sizes['dp']}")
     if asked and sizes["pp"] > (most := stored.config.num_layers + 2):
         raise ConfigError(
             f"pp={sizes['pp']} would leave stages empty: {most - 2} layers, the embedding and the output layer "
             f"fill at most {most}"
         )
-    return {axis: sizes[axis] for axis in ("tp", "pp", "dp")}
+    return sizes
 
 
 def _dtypes(stored: StoredModel, format: str, dtype: str | None, weights_only: bool) -> dict[str, torch.dtype]:
@@ -146,18 +158,18 @@ def _save(
 
 
 def _shard_boxes(config: ModelConfig, tp: int) -> dict[str, set[Box]]:
-    """Only TP cuts columns. PP ranks take whole tensors and DP ranks runs of rows, which any chunk can give alone."""
+    """Only TP cuts columns. PP and EP ranks take whole tensors and DP ranks runs of rows, which any chunk can give."""
     boxes: dict[str, set[Box]] = defaultdict(set)
     for rank in range(tp):
-        for key, shard in weight_shards(config, tp, rank).items():
-            if volume(box := box_at(shard.global_offset, shard.data.shape)):
+        for key, piece in weight_shards(config, tp, rank).items():
+            if volume(box := box_at(piece.global_offset, piece.shape)):
                 for prefix in ("", *MOMENTS):
                     boxes[prefix + key].add(box)
     return boxes
 
 
 @contextmanager
-def _staged(destination: str, stored: StoredModel, size: int) -> Iterator[Path]:
+def staged_folder(destination: str, stored: StoredModel, size: int) -> Iterator[Path]:
     """A folder beside the destination, which takes its name once it is complete and durable."""
     target = Path(os.path.realpath(destination))
     if target.is_relative_to(Path(stored.path).resolve()):

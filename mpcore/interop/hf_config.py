@@ -6,7 +6,7 @@ from typing import Any
 
 from mpcore.config import ModelConfig, RopeScaling
 from mpcore.errors import ConfigError
-from mpcore.interop.architecture import dropout_notes, lost_settings, refuse_unsupported
+from mpcore.interop.architecture import dotted_moe, dropout_notes, lost_settings, refuse_unsupported
 from mpcore.interop.hf_families import FAMILIES, Family
 
 Settings = Mapping[str, Any]
@@ -28,8 +28,9 @@ _SCALING_KEYS = {
     "llama3": ("factor", _ORIGINAL_LENGTH, "low_freq_factor", "high_freq_factor"),
 }
 _DEFAULT_WINDOW = 4096
+_EXPERT_COUNTS = ("num_experts", "num_local_experts")
 # These describe the files that were imported, not those that an export writes.
-_STALE = {"auto_map", "transformers_version", "_name_or_path", "rope_parameters", _ORIGINAL_LENGTH}
+_STALE = {"auto_map", "transformers_version", "_name_or_path", "rope_parameters", _ORIGINAL_LENGTH, *_EXPERT_COUNTS}
 
 
 def family_of(settings: Settings) -> Family:
@@ -41,11 +42,27 @@ def family_of(settings: Settings) -> Family:
 def read_config(settings: Settings) -> ModelConfig:
     family = family_of(settings)
     refuse_unsupported(settings, _SUPPORTED | {family.settings["activation"][0]: tuple(family.activations)})
+    if "moe.num_experts" in family.settings:
+        settings = _with_experts_checked(settings)
     ours = {key: settings.get(theirs, default) for key, (theirs, default) in family.settings.items()}
+    ours["moe"] = {key.removeprefix("moe."): ours.pop(key) for key in list(ours) if key.startswith("moe.")} or None
     ours |= {"activation": family.activations.get(ours["activation"]), **family.implied}
     if "position_embedding" not in ours:
-        ours |= _read_rope(settings, ours["max_position_embeddings"])
+        ours |= _read_rope({"rope_theta": family.rope_theta, **settings}, ours["max_position_embeddings"])
     return ModelConfig.parse(ours)
+
+
+def _with_experts_checked(settings: Settings) -> Settings:
+    """The settings with the count of experts under both of its names, as transformers has it."""
+    for key, everywhere in (("mlp_only_layers", []), ("decoder_sparse_step", 1)):
+        if settings.get(key) not in (None, everywhere):
+            raise ConfigError(
+                f"{key}={settings[key]!r} puts dense layers among those with experts; in mpcore all layers are alike"
+            )
+    counts = [settings[key] for key in _EXPERT_COUNTS if key in settings]
+    if counts[1:] and counts[0] != counts[1]:
+        raise ConfigError(f"{' and '.join(_EXPERT_COUNTS)} mean the same, but are {counts[0]!r} and {counts[1]!r}")
+    return {**settings, **dict.fromkeys(_EXPERT_COUNTS, counts[0])} if counts else settings
 
 
 def _read_rope(settings: Settings, length: int) -> dict[str, Any]:
@@ -76,10 +93,13 @@ def _read_rope(settings: Settings, length: int) -> dict[str, Any]:
 
 def sliding_window(settings: Settings) -> int | None:
     """The window, where any layer has one."""
-    window = settings.get("sliding_window", _DEFAULT_WINDOW)
+    name = settings.get("model_type")
+    window = settings.get("sliding_window", None if name == "mixtral" else _DEFAULT_WINDOW)
     try:
-        if settings.get("model_type") == "mistral":
+        if name in ("mistral", "mixtral"):
             slides: Any = True
+        elif name == "qwen3_moe":
+            slides = settings.get("use_sliding_window")
         elif kinds := settings.get("layer_types"):
             slides = settings.get("use_sliding_window") and "sliding_attention" in kinds
         else:
@@ -92,7 +112,10 @@ def sliding_window(settings: Settings) -> int | None:
 
 def import_notes(settings: Settings, config: ModelConfig) -> list[str]:
     if settings["model_type"] != "gpt2":
-        return dropout_notes(settings, "attention_dropout")
+        notes = dropout_notes(settings, "attention_dropout")
+        if jitter := settings.get("router_jitter_noise"):
+            notes.append(f"router_jitter_noise={jitter} is not applied: mpcore's router adds no noise in training.")
+        return notes
     settings = {"attn_pdrop": 0.1, "embd_pdrop": 0.1, **settings}
     notes = dropout_notes(settings, "attn_pdrop")
     if settings["embd_pdrop"] != config.dropout:
@@ -105,7 +128,8 @@ def import_notes(settings: Settings, config: ModelConfig) -> list[str]:
 def write_config(config: ModelConfig, original: Settings, length: int) -> dict[str, Any]:
     """In the family that the model came from, with its other settings; else in the first that can express it."""
     misfits = {}
-    for name in sorted(FAMILIES, key=lambda name: name != original.get("model_type")):
+    alike = [name for name, family in FAMILIES.items() if ("moe.num_experts" in family.settings) == bool(config.moe)]
+    for name in sorted(alike, key=lambda name: name != original.get("model_type")):
         kept = original if name == original.get("model_type") else _fresh_settings(name)
         settings = {key: value for key, value in kept.items() if key not in _STALE}
         settings |= _settings_in(name, config, length)
@@ -128,6 +152,7 @@ def _fresh_settings(name: str) -> dict[str, Any]:
 def _settings_in(name: str, config: ModelConfig, length: int) -> dict[str, Any]:
     family, scaling = FAMILIES[name], config.rope_scaling
     ours = config.model_dump()
+    ours |= dotted_moe(ours["moe"])
     ours["activation"] = next((key for key, value in family.activations.items() if value == config.activation), None)
     ours["max_position_embeddings"] = length
     if scaling and scaling.type == "dynamic":  # transformers scales from this length on

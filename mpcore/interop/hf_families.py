@@ -1,14 +1,17 @@
 """The Hugging Face families: for each, one table of tensor names and one of settings, both read in either direction."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mpcore.dist_checkpointing.boxes import Shape
-from mpcore.interop.architecture import OUTPUT, split_key
+from mpcore.interop.architecture import OUTPUT, split_expert, split_key
 from mpcore.interop.links import Link, Region
 
 HEAD = "lm_head.weight"
+_ROUTER = "mlp.gate"
+# As transformers 5 holds experts in memory, and may save them: one tensor for all of a layer's, along a first axis.
+_STACKED = {"gate": "mlp.experts.gate_up_proj", "up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_proj"}
 
 
 @dataclass(frozen=True)
@@ -18,28 +21,48 @@ class Family:
     """Before every name but the output layer's. A model that was saved without that layer omits it."""
     layers: str
     modules: Mapping[str, str]
-    """Our names to theirs. Modules that share a name are joined along their outputs, in the model's order."""
+    """Our names to theirs. Modules that share a name are joined along their outputs, in the model's order.
+
+    `{}` stands for an expert's number.
+    """
     transposed: bool
     settings: Mapping[str, tuple[str, Any]]
     """Our key to theirs, with the value that transformers assumes where it is absent."""
     activations: Mapping[str, str]
     implied: Mapping[str, Any] = field(default_factory=dict)
+    rope_theta: float | None = None
 
-    def links(self, shapes: Mapping[str, Shape], prefix: str) -> list[Link]:
+    def links(self, shapes: Mapping[str, Shape], prefix: str, stacked: bool = False) -> list[Link]:
         """From their tensors to ours."""
         links = []
-        filled: dict[str, int] = {}
+        filled: dict[tuple[str, int | None], int] = {}
         for key, shape in shapes.items():
-            index, module, kind = split_key(key)
-            layer = f"{self.layers}.{index}." if index else ""
-            name = HEAD if key == OUTPUT else f"{prefix}{layer}{self.modules[module]}.{kind}"
-            start = filled.get(name, 0)
-            filled[name] = start + shape[0]
+            name, expert = self.locate(key, prefix, stacked)
+            start = filled.get((name, expert), 0)
+            filled[name, expert] = start + shape[0]
             origin = Region.whole(name, shape).narrow(0, start, shape[0])
-            if transposed := self.transposed and bool(index) and len(shape) == 2:
+            if expert is not None:
+                origin = Region(name, (expert, *origin.offset), (1, *shape))
+            if transposed := self.transposed and key.startswith("layers.") and len(shape) == 2:
                 origin = Region(name, origin.offset[::-1], shape[::-1])
             links.append(Link(Region.whole(key, shape), origin, transposed))
         return links
+
+    def locate(self, key: str, prefix: str, stacked: bool = False) -> tuple[str, int | None]:
+        """Their name for a tensor of ours, and its place along the first axis where theirs is a stack of experts."""
+        if key == OUTPUT:
+            return HEAD, None
+        index, module, kind = split_key(key)
+        module, expert = split_expert(module)
+        prefix += f"{self.layers}.{index}." if index else ""
+        if stacked and expert is not None:
+            return prefix + _STACKED[module.rpartition(".")[2]], expert
+        theirs = _ROUTER if stacked and module == "mlp.router" else self.modules[module].format(expert)
+        return f"{prefix}{theirs}.{kind}", None
+
+
+def has_stacked_experts(names: Iterable[str]) -> bool:
+    return any(name.endswith(_STACKED["down"]) for name in names)
 
 
 _MISTRAL = Family(
@@ -108,6 +131,40 @@ _QWEN2 = _variant(
 _QWEN3 = _variant(
     _QWEN2, "Qwen3ForCausalLM", {"qk_norm": True}, head_size=128, attention_bias=("attention_bias", False)
 )
+
+
+def _with_experts(base: Family, block: str, projections: tuple[str, str, str], **moe: tuple[str, Any]) -> Family:
+    modules = {**base.modules, "mlp.router": f"{block}.gate"}
+    for ours, theirs in zip(("gate", "up", "down"), projections, strict=True):
+        modules[f"mlp.experts.{{}}.{ours}"] = f"{block}.experts.{{}}.{theirs}"
+    moe["aux_loss_weight"] = ("router_aux_loss_coef", 0.001)
+    return replace(base, modules=modules, settings={**base.settings, **{f"moe.{key}": moe[key] for key in moe}})
+
+
+_MIXTRAL = _with_experts(
+    replace(_variant(_MISTRAL, "MixtralForCausalLM", {}, norm_eps=1e-5), rope_theta=1e6),
+    "block_sparse_moe",
+    ("w1", "w3", "w2"),
+    num_experts=("num_local_experts", 8),
+    top_k=("num_experts_per_tok", 2),
+)
+_QWEN3_MOE = _with_experts(
+    _variant(
+        _QWEN3,
+        "Qwen3MoeForCausalLM",
+        _QWEN3.implied,
+        num_layers=24,
+        hidden_size=2048,
+        ffn_hidden_size=("moe_intermediate_size", 768),
+        num_query_groups=4,
+        head_size=None,
+    ),
+    "mlp",
+    ("gate_proj", "up_proj", "down_proj"),
+    num_experts=("num_experts", 128),
+    top_k=("num_experts_per_tok", 8),
+    normalize_top_k=("norm_topk_prob", False),
+)
 _GPT2 = Family(
     "GPT2LMHeadModel",
     prefix="transformer.",
@@ -143,4 +200,12 @@ _GPT2 = Family(
     implied={"normalization": "layernorm", "position_embedding": "learned", "attention_bias": True, "mlp_bias": True},
 )
 
-FAMILIES = {"llama": _LLAMA, "mistral": _MISTRAL, "qwen2": _QWEN2, "qwen3": _QWEN3, "gpt2": _GPT2}
+FAMILIES = {
+    "llama": _LLAMA,
+    "mistral": _MISTRAL,
+    "qwen2": _QWEN2,
+    "qwen3": _QWEN3,
+    "gpt2": _GPT2,
+    "mixtral": _MIXTRAL,
+    "qwen3_moe": _QWEN3_MOE,
+}

@@ -3,8 +3,10 @@
 import argparse
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from mpcore.interop.architecture import (
     EMBEDDING,
     dropout_notes,
     given_architecture,
+    split_expert,
     split_key,
     weight_shapes,
 )
@@ -46,27 +49,34 @@ _NAMES = {
     "mlp.gate": "mlp.linear_fc1.",
     "mlp.up": "mlp.linear_fc1.",
     "mlp.down": "mlp.linear_fc2.",
+    "mlp.router": "mlp.router.",
+    "mlp.experts.{}.gate": "mlp.experts.experts.linear_fc1.",
+    "mlp.experts.{}.up": "mlp.experts.experts.linear_fc1.",
+    "mlp.experts.{}.down": "mlp.experts.experts.linear_fc2.",
     "final_norm": "decoder.final_layernorm.",
     "output": "output_layer.",
 }
 _LAYERS = "decoder.layers."
 _TABLE, _HEAD = _VOCABULARY = (_NAMES["embedding"] + "weight", _NAMES["output"] + "weight")
-_LINEAR = ("attention.q", "attention.out", "mlp.up", "mlp.down")
+_NORM_BEFORE_EXPERTS = "pre_mlp_layernorm."  # with Transformer Engine; without it, the name is the dense one
 _TRAINING_STATE = ("optimizer.", "chained_", "rng_state", "rerun_state_machine")
 _MAIN = ("optimizer.state.param.", "optimizer.state.fp32_param.")
 _MOMENTS = ("optimizer.state.exp_avg.", "optimizer.state.exp_avg_sq.")
 _SIZES = {"tp": "tensor_model_parallel_size", "pp": "pipeline_model_parallel_size", "dp": "data_parallel_size"}
+_EXPERT_SIZE = "expert_model_parallel_size"
 
 
-def _links(config: ModelConfig, stacked: bool) -> Iterator[Link]:
-    """From their tensors to ours. `stacked` tensors hold all layers, along a first axis."""
+def _links(config: ModelConfig, stacked: bool, own_norm: bool) -> Iterator[Link]:
+    """From their tensors to ours. `stacked` tensors hold all layers along a first axis; experts go along the next."""
+    names = _NAMES | ({"mlp_norm": _NORM_BEFORE_EXPERTS} if own_norm else {})
     for key, shape in weight_shapes(config).items():
         layer, module, kind = split_key(key)
-        name = ("" if not layer else _LAYERS if stacked else f"{_LAYERS}{layer}.") + _NAMES[module] + kind
+        module, expert = split_expert(module)
+        name = ("" if not layer else _LAYERS if stacked else f"{_LAYERS}{layer}.") + names[module] + kind
+        place = [index for index in (int(layer) if layer and stacked else None, expert) if index is not None]
         for ours, theirs, rows in _row_runs(config, module, shape[0]):
             origin = Region.whole(name, shape).narrow(0, theirs, rows)
-            if layer and stacked:
-                origin = Region(name, (int(layer), *origin.offset), (1, *origin.shape))
+            origin = Region(name, (*place, *origin.offset), (1,) * len(place) + origin.shape)
             yield Link(Region.whole(key, shape).narrow(0, ours, rows), origin)
 
 
@@ -77,7 +87,7 @@ def _row_runs(config: ModelConfig, module: str, rows: int) -> list[tuple[int, in
     start = {"attention.q": 0, "attention.k": queries, "attention.v": queries + head}.get(module)
     if start is not None:
         return [(g * rows // groups, g * (queries + 2 * head) + start, rows // groups) for g in range(groups)]
-    return [(0, rows if module == "mlp.up" and config.activation == "swiglu" else 0, rows)]
+    return [(0, rows if module.endswith(".up") and config.activation == "swiglu" else 0, rows)]
 
 
 class _WithUpdates(Linked):
@@ -106,7 +116,8 @@ def open_megatron(folder: Path, name: str, model: ModelConfig | None) -> StoredM
         for key, info in origin.tensors.items()
         if not key.startswith(_TRAINING_STATE) and "._extra_state" not in key
     }
-    links = list(_links(config, stacked=not any(key.startswith(f"{_LAYERS}0.") for key in weights)))
+    stacked = not any(key.startswith(f"{_LAYERS}0.") for key in weights)
+    links = list(_links(config, stacked, own_norm=any(_NORM_BEFORE_EXPERTS in key for key in weights)))
     copies = []
     if config.tie_embeddings and _HEAD in weights:  # a last pipeline stage's own copy
         copies.append(Link(links[0].target, links[0].origin._replace(key=_HEAD)))
@@ -117,6 +128,8 @@ def open_megatron(folder: Path, name: str, model: ModelConfig | None) -> StoredM
     notes = dropout_notes(files.args, "attention_dropout")
     if rows > config.vocab_size:
         notes.append(f"The {rows - config.vocab_size} rows of padding after token {config.vocab_size - 1} stay behind.")
+    layout = {axis: _count(files.args.get(theirs), 1) for axis, theirs in _SIZES.items()}
+    layout |= {"ep": _count(files.args.get(_EXPERT_SIZE), 1)} if config.moe else {}
     step = _count(files.common.get("iteration"), 0)
     live = Linked(origin, links, copies)
     state = _optimizer_links(origin.tensors, weights, links)
@@ -132,7 +145,7 @@ def open_megatron(folder: Path, name: str, model: ModelConfig | None) -> StoredM
         notes,
         step=step,
         dtype="bf16" if in_bf16 else "fp32",
-        layout={axis: _count(files.args.get(theirs), 1) for axis, theirs in _SIZES.items()},
+        layout=layout,
         tokenizer=name if TOKENIZER_FILES + MAIN_FILE in origin.files else None,
     )
     stored.bf16_weights = live if in_bf16 else None
@@ -175,13 +188,17 @@ def export_megatron(model: StoredModel, stream: Stream, folder: Path, layout: Ma
     model.check_sequence_length(model.context_length)
     args = write_args(config, model.context_length, layout["tp"])
     args |= {theirs: layout[axis] for axis, theirs in _SIZES.items()}
+    args |= {_EXPERT_SIZE: layout.get("ep", 1)} if config.moe else {}
     args |= {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
     padded = dict.fromkeys(_VOCABULARY, (args["padded_vocab_size"], config.hidden_size))
-    theirs = Linked(stream, map(Link.reverse, _links(config, stacked=True)), padded=padded)
+    links = _links(config, stacked=True, own_norm=bool(config.moe))
+    theirs = Linked(stream, map(Link.reverse, links), padded=padded)
     state: dict[str, Any] = {"shards": lazy_shards(theirs, {})}
-    for module in _LINEAR:  # Megatron asks for these objects, which hold FP8 scales where there are any
-        for layer in range(config.num_layers):
-            state[f"{_LAYERS}{_NAMES[module]}_extra_state/shard_{layer}_{config.num_layers}"] = [None]
+    for key, (shape, _) in theirs.tensors.items():
+        if re.search(r"linear_\w+\.weight$", key):  # Megatron asks for these, which hold FP8 scales where there are any
+            for place in product(*map(range, shape[:-2])):
+                where, among = (".".join(map(str, numbers)) for numbers in (place, shape[:-2]))
+                state[f"{key.removesuffix('weight')}_extra_state/shard_{where}_{among}"] = [None]
     save(state, folder / "release", "torch", files=model.files, alone=True)
 
     common = io.BytesIO()

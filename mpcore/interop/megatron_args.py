@@ -28,7 +28,7 @@ _SETTINGS = {
     "init_std": ("init_method_std", 0.02),
 }
 _MUST_BE_OFF = (
-    "num_experts multi_latent_attention mtp_num_layers is_hybrid_model hybrid_override_pattern hybrid_layer_pattern "
+    "multi_latent_attention mtp_num_layers is_hybrid_model hybrid_override_pattern hybrid_layer_pattern "
     "experimental_attention_variant heterogeneous_layers_config_path enable_mhc_connections use_mup window_size "
     "softmax_scale attention_output_gate qk_l2_norm rotary_interleaved no_rope_freq apply_layernorm_1p "
     "layernorm_zero_centered_gamma apply_residual_connection_post_layernorm squared_relu quick_geglu glu_linear_offset "
@@ -40,6 +40,15 @@ _SUPPORTED = dict.fromkeys(_MUST_BE_OFF.split(), (False,)) | {
     "position_embedding_type": ("learned_absolute", "rope"),
     "rotary_percent": (1,),
     "softmax_type": ("vanilla",),
+}
+_EXPERTS_MUST_BE_OFF = (
+    "moe_shared_expert_intermediate_size moe_router_num_groups moe_router_group_topk moe_router_topk_limited_devices "
+    "moe_router_enable_expert_bias moe_expert_capacity_factor moe_apply_probs_on_input moe_latent_size "
+    "moe_router_force_load_balancing"
+)
+_EXPERTS_SUPPORTED = dict.fromkeys(_EXPERTS_MUST_BE_OFF.split(), (False,)) | {
+    "moe_router_score_function": ("softmax",),
+    "moe_router_topk_scaling_factor": (1,),
 }
 _LLAMA3 = {"type": "llama3", "original_max_position_embeddings": 8192}  # Megatron fixes all but the factor
 
@@ -63,7 +72,24 @@ def read_args(args: Args) -> ModelConfig:
         "position_embedding": "rope" if rope else "learned",
         "rope_scaling": _read_scaling(args) if rope else None,
     }
-    return ModelConfig.parse(ours)
+    return ModelConfig.parse(ours | _read_experts(args))
+
+
+def _read_experts(args: Args) -> dict[str, Any]:
+    """The balancing loss's weight is left out, since Megatron defines that loss in other ways."""
+    if not args.get("num_experts"):
+        return {}
+    pattern = args.get("moe_layer_freq")
+    everywhere = (1, [1] * len(pattern)) if isinstance(pattern, list) else (1,)
+    refuse_unsupported(args, _EXPERTS_SUPPORTED | {"moe_layer_freq": everywhere})
+    if "sinkhorn" in str(args.get("moe_router_load_balancing_type")):
+        raise ConfigError("mpcore cannot honour moe_router_load_balancing_type='sinkhorn'")
+    moe = {
+        "num_experts": args["num_experts"],
+        "top_k": args.get("moe_router_topk"),
+        "normalize_top_k": not args.get("moe_router_pre_softmax"),  # a softmax over the chosen ones is the same
+    }
+    return {"moe": moe, "ffn_hidden_size": args.get("moe_ffn_hidden_size") or args.get("ffn_hidden_size")}
 
 
 def _read_scaling(args: Args) -> dict[str, Any] | None:
@@ -92,6 +118,10 @@ def write_args(config: ModelConfig, length: int, tp: int) -> dict[str, Any]:
         "attention_dropout": 0.0,
         **_write_scaling(config.rope_scaling),
     }
+    if moe := config.moe:
+        args |= {"num_experts": moe.num_experts, "moe_ffn_hidden_size": config.ffn_hidden_size}
+        args |= {"moe_router_topk": moe.top_k, "moe_router_pre_softmax": not moe.normalize_top_k}
+        args["moe_router_dtype"] = "fp32"
     if lost := lost_settings(config, read_args(args)):
         raise ConfigError(f"Megatron cannot express {', '.join(lost)} together with mlp_bias={config.mlp_bias}")
     return args

@@ -102,6 +102,8 @@ def _rank_files(folder: Path) -> list[list[TorchFile]]:
     """By pipeline stage, then by tensor-parallel rank."""
     found = {}
     for path in folder.glob("mp_rank_*"):
+        if re.fullmatch(r"mp_rank_\d\d_\d{3}_\d{3}", path.name):
+            raise _legacy_experts(path)
         if not (match := re.fullmatch(r"mp_rank_(\d\d)(?:_(\d{3}))?", path.name)):
             raise CheckpointError(f"{path} is not the folder of a tensor- and pipeline-parallel rank")
         found[int(match[2] or 0), int(match[1])] = path / _RANK_FILE
@@ -109,6 +111,10 @@ def _rank_files(folder: Path) -> list[list[TorchFile]]:
     if len(found) != pp * tp:
         raise CheckpointError(f"{folder} has {len(found)} of the {pp * tp} mp_rank folders of TP {tp} x PP {pp}")
     return [[TorchFile(found[stage, rank]) for rank in range(tp)] for stage in range(pp)]
+
+
+def _legacy_experts(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} holds experts in Megatron's legacy format; mpcore reads them from torch_dist")
 
 
 def _join_ranks(stages: Sequence[Sequence[TorchFile]], gated: bool) -> Source:
@@ -138,6 +144,8 @@ def _named_tensors(stages: Sequence[Sequence[TorchFile]]) -> Iterator[tuple[str,
                     if "language_model" in file.content[chunk]:
                         raise CheckpointError(f"{file.path} holds a model from before Megatron-Core, which is not read")
                     for local, tensor in file.content[chunk].items():
+                        if ".experts." in local:
+                            raise _legacy_experts(file.path)
                         key = local
                         if match := re.fullmatch(r"decoder\.layers\.(\d+)(\..+)", local):
                             layers = max(layers, first + int(match[1]) + 1)

@@ -23,6 +23,7 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
 _PIECE_BYTES = 4 << 20
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "BOOL": torch.bool, "U8": torch.uint8}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()} | {torch.float8_e4m3fn: "F8_E4M3"}
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -55,8 +56,11 @@ def open_safetensors(folder: Path) -> Source:
     return files
 
 
-def write_safetensors(source: Source, folder: Path) -> None:
-    """Durably, and in bounded memory: the library's own writer needs all of a file's tensors at once."""
+def write_safetensors(source: Source, folder: Path, writer: int = 0, writers: int = 1) -> None:
+    """Durably, and in bounded memory: the library's own writer needs all of a file's tensors at once.
+
+    Where several processes call this, each writes its share of the files.
+    """
     shards: list[list[str]] = []
     room = 0
     for key, info in source.tensors.items():
@@ -65,25 +69,24 @@ def write_safetensors(source: Source, folder: Path) -> None:
             room = SHARD_BYTES
         shards[-1].append(key)
         room -= size_of(info)
-    if len(shards) == 1:
-        _write_file(source, shards[0], folder / SINGLE)
-        return
-    weight_map: dict[str, str] = {}
-    for number, keys in enumerate(shards, 1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+    files = [
+        (f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SINGLE, keys)
+        for number, keys in enumerate(shards, 1)
+    ]
+    for name, keys in files[writer::writers]:
         _write_file(source, keys, folder / name)
-        weight_map |= dict.fromkeys(keys, name)
-    index = {"metadata": {"total_size": sum(map(size_of, source.tensors.values()))}, "weight_map": weight_map}
-    LocalStore(str(folder)).write(INDEX, [json.dumps(index, indent=2).encode()])
+    if shards[1:] and writer == 0:
+        weight_map = {key: name for name, keys in files for key in keys}
+        index = {"metadata": {"total_size": sum(map(size_of, source.tensors.values()))}, "weight_map": weight_map}
+        LocalStore(str(folder)).write(INDEX, [json.dumps(index, indent=2).encode()])
 
 
 def _write_file(source: Source, keys: Sequence[str], path: Path) -> None:
-    names = {dtype: name for name, dtype in _DTYPES.items()}
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     jobs, end = [], 0
-    for key in keys:
+    for key in sorted(keys, key=lambda key: -source.tensors[key].dtype.itemsize):  # so that each is aligned
         shape, dtype = info = source.tensors[key]
-        entries[key] = {"dtype": names[dtype], "shape": shape, "data_offsets": [end, end + size_of(info)]}
+        entries[key] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": [end, end + size_of(info)]}
         for box in slabs(whole(shape), _PIECE_BYTES // dtype.itemsize):
             jobs.append((key, box, end))
             end += volume(box) * dtype.itemsize

@@ -69,9 +69,10 @@ class StoredModel:
 
     @property
     def precision(self) -> str:
-        """What the model ran in or came in: "bf16" or "fp32"."""
+        """What the model ran in or came in: "bf16" or "fp32". An FP8 run's weights are bf16."""
         in_bf16 = all(info.dtype == torch.bfloat16 for info in self.source.tensors.values())
-        return self.source.values.get("dtype", "bf16" if in_bf16 else "fp32")
+        recorded = self.source.values.get("dtype", "bf16" if in_bf16 else "fp32")
+        return "fp32" if recorded == "fp32" else "bf16"
 
     def weights_for(self, dtype: torch.dtype) -> Source:
         return self.bf16_weights if self.bf16_weights and dtype == torch.bfloat16 else self.source

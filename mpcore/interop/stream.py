@@ -1,7 +1,7 @@
 """A source's tensors on their way to a destination: chosen, cast, counted, and cut into a layout's shards."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 
 import numpy as np
@@ -14,7 +14,7 @@ from mpcore.dist_checkpointing.memory import allocate, as_tensor, shaped
 from mpcore.dist_checkpointing.plan import CHUNK_BYTES
 from mpcore.dist_checkpointing.tensors import convert
 
-_CAST_ELEMENTS = 1 << 17  # so that the temporaries stay in a CPU's cache
+_CAST_ELEMENTS = 1 << 17
 Progress = Callable[[int, int], object]
 """Takes the bytes that were just converted, and the total. Several threads call it."""
 
@@ -35,9 +35,13 @@ class _Scratch(threading.local):
         return as_tensor(shaped(self._buffer, shape, dtype), dtype)
 
 
+def in_cached_blocks(shape: Shape) -> Iterator[tuple[slice, ...]]:
+    """The indices of blocks whose temporaries stay in a CPU's cache."""
+    return (slices(box, (0,) * len(shape)) for box in slabs(whole(shape), _CAST_ELEMENTS))
+
+
 def _cast(stored: Tensor, out: Tensor) -> None:
-    for box in slabs(whole(out.shape), _CAST_ELEMENTS):
-        index = slices(box, (0,) * out.dim())
+    for index in in_cached_blocks(out.shape):
         out[index] = convert(stored[index].float(), out.dtype)  # through fp32, so that fp16 rounds as in the trainer
 
 

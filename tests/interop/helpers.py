@@ -22,14 +22,14 @@ _SIZES = {
 _GPT2_SIZES = {"n_layer": 2, "n_embd": 32, "n_head": 4, "vocab_size": 101, "n_positions": 64}
 
 
-def save_transformers(folder, family="llama", dtype=torch.float32, shard_size="1GB", **settings):
+def save_transformers(folder, family="llama", dtype=torch.float32, shard_size="1GB", stacked=False, **settings):
     """A tiny model whose every number is random, so that a misplaced bias or norm shows."""
     settings = (_GPT2_SIZES if family == "gpt2" else _SIZES) | {"bos_token_id": 3, "eos_token_id": 4} | settings
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     for parameter in model.parameters():
-        parameter.detach().normal_(0, 0.2 if parameter.dim() == 2 else 0.7)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+        parameter.detach().normal_(0, 0.2 if parameter.dim() > 1 else 0.7)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=not stacked)
     return str(folder)
 
 
@@ -44,13 +44,18 @@ def save_random(folder, settings, dtype=torch.float32):
     return str(folder)
 
 
-@torch.no_grad()
-def their_logits(folder, tokens=TOKENS):
+def load_in_transformers(folder):
+    """With every key used. Its grouped products would refuse experts of odd sizes."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
-    return model(tokens).logits
+    return model
+
+
+@torch.no_grad()
+def their_logits(folder, tokens=TOKENS):
+    return load_in_transformers(folder)(tokens).logits
 
 
 @torch.no_grad()

@@ -22,11 +22,13 @@ from mpcore.data import load_tokenizer
 from mpcore.errors import CheckpointError, ConfigError
 from mpcore.interop import ArchitectureUnknown, convert, open_model
 from mpcore.interop.architecture import weight_shapes
-from mpcore.optimizer.layout import Entry, boxes_of_range, plan_buckets
+from mpcore.optimizer.layout import Entry, plan_buckets
+from mpcore.parallel.flat import boxes_of_range
 from mpcore.training.trainer import Trainer
 from tests.dist_checkpointing.test_object_store import server, url  # noqa: F401
 from tests.harness import AWKWARD, LLAMA, assemble, boxes
 from tests.interop.helpers import assert_same_bits, digest, save_random, save_transformers, tensors_of
+from tests.interop.test_generation import generate
 from tests.interop.test_megatron import SAMPLES
 
 MODEL = AWKWARD | {"num_layers": 2, "vocab_size": 259, "dropout": 0.1}
@@ -166,7 +168,7 @@ def test_a_data_parallel_rank_reads_about_its_own_share(tmp_path, format):
     ("options", "message"),
     [
         ({"layout": {"tp": 3}}, "Sizes that work: 1, 2, 4"),
-        ({"layout": {"ep": 2}}, "ep: this version supports only 1"),
+        ({"layout": {"ep": 2}}, "splits experts, and this model has none"),
         ({"layout": {"pp": 5}}, "would leave stages empty"),
         ({"layout": {"dp": 0}}, "dp must be at least 1"),
         ({"layout": {"tp": 2}, "format": "hf"}, "no parallel layout"),
@@ -276,3 +278,13 @@ print(peak() - before)
 """
     grown = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True).stdout
     assert int(grown) < 256
+
+
+def test_an_fp8_run_is_a_bf16_model(tmp_path, run, capsys):
+    dc.save({**tensors_of(run), **open_model(run).source.values, "dtype": "fp8"}, tmp_path / "fp8")
+    for name, source in (("a", run), ("b", str(tmp_path / "fp8"))):
+        convert(source, str(tmp_path / name), "hf")
+        generate(source, "a")
+    assert_same_bits(tensors_of(tmp_path / "b"), tensors_of(tmp_path / "a"))
+    output = capsys.readouterr().out
+    assert open_model(str(tmp_path / "b")).precision == "bf16" and output == 2 * output[: len(output) // 2]

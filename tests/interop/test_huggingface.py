@@ -14,7 +14,8 @@ from mpcore.config import ParallelConfig
 from mpcore.errors import CheckpointError, ConfigError
 from mpcore.interop import convert, open_model
 from mpcore.interop.hf_config import read_config
-from tests.harness import AWKWARD, GPT2, LLAMA
+from mpcore.interop.hf_families import FAMILIES
+from tests.harness import AWKWARD, GPT2, LLAMA, MOE
 from tests.interop.helpers import (
     TOKENS,
     assert_near,
@@ -36,6 +37,14 @@ MODELS = {
     "mistral": {"sliding_window": 40, "head_dim": 6},
     "qwen2": {"rms_norm_eps": 1e-2},
     "qwen3": {"head_dim": 16, "attention_bias": True},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 10, "head_dim": 16},
+    "qwen3_moe normalised": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 9,
+        "norm_topk_prob": True,
+    },
     "gpt2": {},
     "gpt2 untied": {"tie_word_embeddings": False, "activation_function": "gelu", "n_inner": 50},
 }
@@ -96,7 +105,7 @@ def test_rope_scalings_past_the_original_length(tmp_path, name, version):
     assert_near(their_logits(tmp_path / "out"), expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_absent_settings_mean_what_transformers_assumes(family):
     ours, theirs = read_config({"model_type": family}), transformers.AutoConfig.for_model(family)
     assert ours == read_config(theirs.to_dict())
@@ -111,6 +120,8 @@ def test_absent_settings_mean_what_transformers_assumes(family):
         (LLAMA | {"qkv_bias": True}, "qwen2"),
         (LLAMA | {"qk_norm": True}, "qwen3"),
         (GPT2 | {"max_position_embeddings": 40}, "gpt2"),
+        (MOE, "mixtral"),
+        (MOE | {"qk_norm": True, "moe": {"num_experts": 3, "normalize_top_k": False}}, "qwen3_moe"),
     ],
 )
 def test_a_model_trained_here_finds_its_family(tmp_path, settings, family):
@@ -206,6 +217,9 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(llama, changes, na
     ("family", "settings", "slides"),
     [
         ("mistral", {}, True),
+        ("mixtral", {}, True),
+        ("qwen3_moe", {"num_experts": 8, "moe_intermediate_size": 8}, False),
+        ("qwen3_moe", {"num_experts": 8, "moe_intermediate_size": 8, "use_sliding_window": True}, True),
         ("qwen2", {}, False),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, True),
         ("qwen3", {"use_sliding_window": True, "max_window_layers": 2}, False),

@@ -15,7 +15,7 @@ from mpcore import dist_checkpointing as dc
 from mpcore.errors import CheckpointError, ConfigError
 from mpcore.interop import ArchitectureUnknown, convert, open_model
 from mpcore.interop.megatron_args import read_args
-from tests.harness import AWKWARD, GPT2, LLAMA
+from tests.harness import AWKWARD, GPT2, LLAMA, MOE
 from tests.interop.helpers import assert_near, assert_same_bits, digest, our_logits, save_random, tensors_of
 
 SAMPLES = Path(__file__).parent / "megatron"
@@ -48,15 +48,15 @@ def save_rank(folder, rank, changes=None, **content):
     torch.save({"args": argparse.Namespace(**vars(ARGS) | (changes or {})), **content}, folder / rank / RANK_FILE)
 
 
-@pytest.mark.parametrize("name", FP32 + BF16)
+@pytest.mark.parametrize("name", [*FP32, *BF16, "experts"])
 def test_every_sample_gives_megatrons_logits(tmp_path, name):
     expected = load_file(SAMPLES / f"{'fp32' if name in FP32 else name}.expected.safetensors")
-    before = digest(SAMPLES / name)
+    before, in_bf16 = digest(SAMPLES / name), name in BF16
     notes = convert(str(SAMPLES / name), str(tmp_path / "out"))
     for source in (SAMPLES / name, SAMPLES / name / ITERATION, tmp_path / "out"):
-        assert_near(our_logits(source, expected["input_ids"]), expected["logits"], 1e-5 if name in FP32 else 0.06)
+        assert_near(our_logits(source, expected["input_ids"]), expected["logits"], 0.06 if in_bf16 else 1e-5)
     values = open_model(str(tmp_path / "out")).source.values
-    assert (values["step"], values["dtype"]) == (1, "fp32" if name in FP32 else "bf16")
+    assert (values["step"], values["dtype"]) == (1, "bf16" if in_bf16 else "fp32")
     assert any("Only the weights came" in note for note in notes) == ("fully" not in name)
     assert any("not the data position" in note for note in notes) == ("fully" in name)
     assert not any("came" in note for note in convert(str(SAMPLES / name), str(tmp_path / "hf"), "hf"))
@@ -112,6 +112,7 @@ def test_an_export_holds_what_megatron_itself_wrote(tmp_path):
         LLAMA | {"rope_scaling": {"type": "llama3", "factor": 32, "original_max_position_embeddings": 8192}},
         GPT2 | {"max_position_embeddings": 40},
         GPT2 | {"max_position_embeddings": 40, "activation": "gelu"},
+        MOE | {"moe": {"num_experts": 3, "top_k": 3, "normalize_top_k": False}},
     ],
 )
 def test_an_export_reads_back(tmp_path, settings):
@@ -144,9 +145,44 @@ def test_args_are_read_as_megatron_means_them():
     assert (config(norm_epsilon=0.1).norm_eps, config(layernorm_epsilon=0.2).norm_eps) == (0.1, 0.2)
     assert config(vocab_size=100).vocab_size == 100
     assert config(vocab_size=100, tokenizer_type="NullTokenizer").vocab_size == 128
-    for changes in ({"num_experts": 8}, {"rotary_percent": 0.5}, {"apply_layernorm_1p": True}, {"window_size": (8, 0)}):
+    for changes in (
+        {"qk_l2_norm": True},
+        {"rotary_percent": 0.5},
+        {"apply_layernorm_1p": True},
+        {"window_size": (8, 0)},
+    ):
         with pytest.raises(ConfigError, match=next(iter(changes))):
             config(**changes)
+
+
+def test_an_export_of_experts_holds_what_megatron_itself_wrote(tmp_path):
+    convert(str(SAMPLES / "experts"), str(tmp_path / "out"), "megatron", layout={"ep": 3})
+    ours, theirs = dc.open_checkpoint(tmp_path / "out/release"), dc.open_checkpoint(SAMPLES / "experts" / ITERATION)
+    tensors = dc.load_plain_tensors(ours)
+    # The sample was saved without Transformer Engine.
+    tensors["decoder.layers.mlp.linear_fc1.layer_norm_weight"] = tensors.pop("decoder.layers.pre_mlp_layernorm.weight")
+    layers = ({k: x for k, x in side.items() if "decoder" in k} for side in (tensors, dc.load_plain_tensors(theirs)))
+    assert_same_bits(*layers)
+    assert theirs.values.keys() <= ours.values.keys()
+    assert open_model(str(tmp_path / "out")).source.values["layout"] == {"tp": 1, "pp": 1, "dp": 3, "ep": 3}
+
+
+def test_experts_that_route_in_another_way_or_lie_in_legacy_files_are_refused(tmp_path):
+    assert read_args(vars(ARGS) | {"num_experts": 4, "moe_layer_freq": [1, 1]}).moe.num_experts == 4
+    for key, value in {
+        "moe_layer_freq": [0, 1],
+        "moe_shared_expert_intermediate_size": 8,
+        "moe_router_score_function": "sigmoid",
+        "moe_router_load_balancing_type": "sinkhorn",
+        "moe_expert_capacity_factor": 1.0,
+    }.items():
+        with pytest.raises(ConfigError, match=key):
+            read_args(vars(ARGS) | {"num_experts": 4, key: value})
+    model = {"decoder.layers.0.mlp.experts.local_experts.0.linear_fc1.weight": torch.ones(2, 2)}
+    for rank in ("mp_rank_00", "mp_rank_00_000_001"):
+        save_rank(tmp_path / rank / ITERATION, rank, {"num_experts": 4}, model=model)
+        with pytest.raises(CheckpointError, match="experts in Megatron's legacy format"):
+            open_model(str(tmp_path / rank / ITERATION))
 
 
 def test_without_args_the_architecture_comes_from_a_config(tmp_path):
