@@ -4,14 +4,18 @@ import sys
 
 import typer
 
+from mpcore.cli.check import check
 from mpcore.cli.convert import convert
 from mpcore.cli.evaluate import evaluate
 from mpcore.cli.generate import generate
 from mpcore.cli.inspect import inspect
+from mpcore.cli.plan import plan
 from mpcore.cli.preprocess import preprocess
+from mpcore.cli.quantize import quantize
 from mpcore.cli.train import train
 from mpcore.cli.verify import verify
 from mpcore.errors import MpcoreError
+from mpcore.terminal import inert
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -22,9 +26,9 @@ def main(arguments: list[str] | None = None) -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (train, preprocess, evaluate, generate, convert, inspect, verify):
+    for command in (train, plan, check, preprocess, evaluate, generate, convert, quantize, inspect, verify):
         app.command()(command)
     try:
         app(arguments)
     except MpcoreError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(inert(f"Error: {error}"))

@@ -13,3 +13,7 @@ Ranks = Annotated[
     int | None,
     typer.Option(min=1, help="Local ranks to start.", show_default="one for each GPU, or what the layout needs"),
 ]
+TargetDevice = Annotated[
+    str | None,
+    typer.Option(help="The device that the job is meant for, such as h100: `parallel: auto` is planned for it."),
+]

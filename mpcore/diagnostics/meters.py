@@ -62,9 +62,11 @@ Traffic = dict[tuple[str, str], Volume]
 @contextmanager
 def recorded_traffic(state: ParallelState) -> Iterator[Traffic]:
     """This rank's collectives inside `with`. The result is filled at its end."""
-    counts, traffic = state.world.traffic, Traffic()
-    before = Counter(counts)
+    before, traffic = state.world.traffic.copy(), Traffic()
     yield traffic
-    new = counts - before
-    for kind, axis, _ in sorted(new):
-        traffic[kind, axis] = Volume(new[kind, axis, "calls"], new[kind, axis, "bytes"])
+    traffic.update(traffic_of(state.world.traffic - before))
+
+
+def traffic_of(counts: Counter[tuple[str, str, str]]) -> Traffic:
+    keys = sorted({(kind, axis) for kind, axis, _ in counts})
+    return {key: Volume(counts[*key, "calls"], counts[*key, "bytes"]) for key in keys}

@@ -30,7 +30,7 @@ def make_schedule(name: ScheduleName, pp: int, chunks: int, micro_batches: int) 
     `zero_bubble` is ZB-H1 (Qi et al., 2023): gradients travel on before the weights' are formed, and rank r keeps r
     weight passes back, to fill its wait at the end of the step.
     """
-    lengths = _round_lengths(pp, chunks, micro_batches)
+    lengths = round_lengths(pp, chunks, micro_batches)
     rounds = pairwise(accumulate(lengths, initial=0))
     order = [(chunk, i) for start, stop in rounds for chunk in range(chunks) for i in range(start, stop)]
     defers = name == "zero_bubble" and pp > 1
@@ -50,7 +50,7 @@ def make_schedule(name: ScheduleName, pp: int, chunks: int, micro_batches: int) 
     return schedule
 
 
-def _round_lengths(pp: int, chunks: int, micro_batches: int) -> list[int]:
+def round_lengths(pp: int, chunks: int, micro_batches: int) -> list[int]:
     """Micro batches go through a chunk in rounds, long enough to fill the pipeline. The longer ones come first."""
     rounds = max(micro_batches // pp, 1) if chunks > 1 else micro_batches
     length, longer = divmod(micro_batches, rounds)
@@ -61,8 +61,8 @@ def shortened(pp: int, chunks: int, micro_batches: int, rounds: int = 2) -> int:
     """A count whose schedule has at most `rounds` rounds of each length. Two reach every rank's peak of memory."""
     if chunks == 1:
         return min(micro_batches, rounds * pp)
-    kept = [n for _, run in groupby(_round_lengths(pp, chunks, micro_batches)) for n in islice(run, rounds)]
-    return sum(kept) if _round_lengths(pp, chunks, sum(kept)) == kept else micro_batches
+    kept = [n for _, run in groupby(round_lengths(pp, chunks, micro_batches)) for n in islice(run, rounds)]
+    return sum(kept) if round_lengths(pp, chunks, sum(kept)) == kept else micro_batches
 
 
 def forward_only(schedule: Schedule) -> Schedule:
@@ -75,8 +75,8 @@ def deferring_stages(passes: Sequence[Pass]) -> set[int]:
 
 def most_in_flight(
     passes: Sequence[Pass],
-    sizes: Sequence[float] | dict[int, float],
-    deferred_sizes: Sequence[float] | dict[int, float] | None = None,
+    sizes: Sequence[float],
+    deferred_sizes: Sequence[float] | None = None,
 ) -> float:
     """The peak of what a rank keeps between passes.
 
@@ -90,7 +90,3 @@ def most_in_flight(
         held += (sizes[stage], kept - sizes[stage], -kept)[kind]
         peak = max(peak, held)
     return peak
-
-
-def one_f_one_b(pp: int, chunks: int, micro_batches: int) -> Schedule:
-    return make_schedule("1f1b", pp, chunks, micro_batches)
