@@ -3,13 +3,25 @@
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from mpcore.config.layout import ScheduleName
 from mpcore.kernels import Kernels
 from mpcore.pipeline.schedule import make_schedule, shortened
 from mpcore.planner.layout import Candidate
 from mpcore.planner.parameters import sizes
 
 GPU_LOSS_CHUNK_TOKENS = 4096
-_schedule = lru_cache(maxsize=32)(make_schedule)
+_CPU_BLOCK = 1 << 18  # the logits that an uncompiled loss converts at once
+
+
+@lru_cache(maxsize=256)
+def _passes(name: ScheduleName, pp: int, chunks: int, count: int) -> list[list[int]]:
+    """Each rank's passes as 3 x chunk + kind, which is small enough to keep."""
+    return [[3 * (stage // pp) + kind for kind, stage, _ in rank] for rank in make_schedule(name, pp, chunks, count)]
+
+
+def gloo_terms(size: int, ranks: int) -> int:
+    """What gloo's reduce-scatter holds: the other ranks' terms, and their sum."""
+    return size if ranks > 2 else size * (ranks - 1) // 2
 
 
 class Course(NamedTuple):
@@ -36,8 +48,9 @@ class Activations:
         self.eager = self.on_cpu and run.config.train.compile is not True
         self.hidden, self.residual = run.hidden, run.residual
         self.gathered = self.hidden if run.token_shares > 1 else 0
-        # A sum over TP holds its term and its result. gloo's reduce-scatter holds the other ranks' terms too.
-        self.summing = self.hidden + (self.residual + self.on_cpu * self.hidden if self.gathered else 0)
+        # A sum over TP holds its term and its result.
+        scattering = self.residual + (gloo_terms(self.hidden, run.layout.tp) if self.on_cpu else 0)
+        self.summing = self.hidden + (scattering if self.gathered else 0)
         self.ffn = run.tokens * run.top_k * self.sizes.ffn * run.width
         self.up = self.ffn * (2 if model.activation == "swiglu" else 1)
         self.routed = run.top_k * self.hidden
@@ -46,14 +59,14 @@ class Activations:
 
     def peak(self, pp_rank: int) -> int:
         run, pp = self.run, self.run.layout.pp
-        courses = {stage: self._stage(stage) for stage in range(pp_rank, len(run.stage_layers), pp)}
-        messages = 3 * self.residual if pp > 1 else 0
+        courses = [course for stage in range(pp_rank, len(run.stage_layers), pp) for course in self._stage(stage)]
+        messages = self.residual * (0 if pp == 1 else 2 if pp_rank == pp - 1 else 3)
         if not run.training:
-            return messages + max(self._forward.peak - self._forward.change + self._kept, self._output.peak)
+            return messages + max(self._forward.peak, self._output.peak)
         held = peak = 0
         count = shortened(pp, run.chunks, run.batching[0])
-        for kind, stage, _ in _schedule(run.layout.schedule, pp, run.chunks, count)[pp_rank]:
-            change, rise = courses[stage][kind]
+        for index in _passes(run.layout.schedule, pp, run.chunks, count)[pp_rank]:
+            change, rise = courses[index]
             held, peak = held + change, max(peak, held + rise)
         return messages + peak
 
@@ -65,6 +78,7 @@ class Activations:
         run, layers = self.run, self.run.stage_layers[stage]
         deferred = self._deferred if run.defers and stage else 0
         forward, backward = self._forward.times(layers), self._backward(deferred).times(layers)
+        forward, backward = Course(self._angles).then(forward), backward.then(Course(-self._angles))
         if stage == len(run.stage_layers) - 1:
             forward = forward.then(self._output)
             backward = Course(-self._output.change).then(backward)
@@ -78,6 +92,12 @@ class Activations:
             return size * (1 if remade else 2)
         in_fp32 = size * 4 // self.run.width
         return 2 * in_fp32 + (0 if remade and size == in_fp32 else size)
+
+    @cached_property
+    def _angles(self) -> int:
+        run = self.run
+        positions = run.tokens * run.layout.cp // (1 if run.config.data.document_mask else run.batching[1])
+        return 4 * positions * run.model.head_size if run.model.position_embedding == "rope" else 0
 
     @cached_property
     def _dropout(self) -> int:
@@ -106,11 +126,22 @@ class Activations:
         return self._attention_kept + self._mlp_kept
 
     @cached_property
-    def _deferred(self) -> int:
+    def _mlp_deferred(self) -> int:
         """Each linear layer's output gradient, and its input or what remakes that."""
-        attention = self.hidden + self.attended + self.projected + self.residual
         ends = 2 * self.routed if self.run.model.moe else self.hidden + self.residual
-        return attention + ends + self.up + (self.up if self.selective else self.ffn)
+        return ends + self.up + (self.up if self.selective else self.ffn)
+
+    @cached_property
+    def _deferred(self) -> int:
+        return self.hidden + self.attended + self.projected + self.residual + self._mlp_deferred
+
+    @cached_property
+    def _attending(self) -> int:
+        """What attention's backward holds. cuDNN sums in fp32, and a CPU in bf16 has about 3.5 blocks of scores."""
+        run, (queries, keys) = self.run, self.run.attended_heads
+        block = (64 if queries > 2 * keys else 128) * self.attended // run.model.head_size
+        scores = 7 * block // 2 if run.width == 2 else 0
+        return self.attended + 2 * self.qkv + (scores if self.on_cpu else 4 * self.attended)
 
     @cached_property
     def _forward(self) -> Course:
@@ -125,12 +156,11 @@ class Activations:
         product = 4 if run.config.train.precision == "fp8" else 2 * (self.on_cpu and run.width == 2)
         matrix = product * self.sizes.ffn * run.model.hidden_size
         remade = ffn if self.selective else 0
-        scores = 4 * 64 * self.attended // run.model.head_size if self.on_cpu and run.width == 2 else 0
         moments = [
             self.gathered + remade + ffn + matrix,  # the down projection
             remade + up + bool(deferred) * (self.gathered + ffn - remade),  # the activation
             remade - ffn + self.selective * residual + self.gathered + self.summing + matrix * up // ffn,
-            self.attended + 2 * self.qkv + scores - self._mlp_kept,  # attention
+            self._attending - self._mlp_kept + bool(deferred) * self._mlp_deferred,  # attention
         ]
         if run.model.moe:
             moments.append(self.gathered + 2 * self.routed)
@@ -146,8 +176,8 @@ class Activations:
         run, rows = self.run, self.sizes.table // self.run.model.hidden_size
         chunks = -(-run.tokens // (Kernels.loss_chunk_tokens if self.on_cpu else GPU_LOSS_CHUNK_TOKENS))
         logits = -(-run.tokens // chunks) * rows
-        in_fp32 = 8 * min(logits, 1 << 18) if self.eager else 0
+        in_fp32 = 4 * min(logits, _CPU_BLOCK) * (1 + (run.width == 2) + (logits > _CPU_BLOCK)) if self.eager else 0
         product = 2 * self.sizes.table if self.on_cpu and run.width == 2 and run.training else 0
         norm = self._norm(self.residual, False)
         working = max(self.hidden + max(in_fp32, product), self.summing)
-        return Course(norm, norm + 2 * self.residual + self.gathered + logits * run.width + working)
+        return Course(norm, norm + (1 + self.full) * self.residual + self.gathered + logits * run.width + working)

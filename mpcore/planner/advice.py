@@ -1,5 +1,6 @@
 """What to tell a user whose job does not fit."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,15 +8,15 @@ from typing import Any
 from mpcore.config import Config
 from mpcore.planner.devices import GIB, DeviceLike, describe, gibibytes
 from mpcore.planner.layout import Candidate, Layout, pins
-from mpcore.planner.memory import Memory, fullest, margin
+from mpcore.planner.memory import Memory, fullest
 from mpcore.planner.search import Plan, Search
 
 _MOST_RANKS = 1 << 16
 _STEP_DOWN = 0.85  # after a failure, how much of that layout's predicted memory the next may take
 
 
-def best(job: Candidate, pinned: Mapping[str, Any]) -> Plan | None:
-    return next(iter(Search(job, pinned)), None)
+def best(job: Candidate, pinned: Mapping[str, Any], most_bytes: float = math.inf) -> Plan | None:
+    return next(iter(Search(job, pinned, most_bytes)), None)
 
 
 def words(settings: Mapping[str, Any]) -> str:
@@ -23,8 +24,11 @@ def words(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={'null' if value is None else str(value).lower()}" for key, value in settings.items())
 
 
-def changes(old: Layout, new: Layout) -> str:
-    return words({key: value for key, value in new.overrides.items() if value != old.overrides[key]})
+def overrides(run: Candidate) -> str:
+    """What to add to its config, to get exactly this layout."""
+    given = Layout.of(run.config).overrides
+    changed = {key: value for key, value in run.layout.overrides.items() if value != given[key]}
+    return words(({"parallel.auto": False} if run.config.parallel.auto else {}) | changed)
 
 
 def ranks_of(job: Candidate) -> str:
@@ -49,7 +53,7 @@ def remedies(job: Candidate, pinned: Mapping[str, Any]) -> str:
 
 def _remedies(job: Candidate, pinned: Mapping[str, Any]) -> Iterator[str]:
     if pinned and (plan := best(job, {})):
-        yield f"on these ranks, {changes(job.layout, plan.run.layout)}"
+        yield f"on these ranks, {overrides(plan.run)}"
         return
     for length in (job.config.train.seq_length >> n for n in range(1, 4) if job.config.train.seq_length >> n >= 256):
         train = job.config.train.model_copy(update={"seq_length": length})
@@ -75,11 +79,9 @@ def advice_after_out_of_memory(config: Config, world_size: int, device: DeviceLi
     if config.parallel.auto and (plan := best(job, pins(config))):
         job = plan.run
     memory = fullest(job)
-    room = min(job.device.memory, _STEP_DOWN * memory.total / GIB + margin(job, memory) / GIB)
     predicted = f"This layout was predicted to need {gibibytes(memory.total)} a rank: {breakdown(memory)}."
     if memory.total < job.device.memory * GIB / 2:
         predicted += " That is far less than the device has, so see whether another program is using it."
-    tighter = replace(job, device=job.device.model_copy(update={"memory": room}))
-    if (plan := best(tighter, {})) and plan.memory.total < memory.total:
-        return f"{predicted} This needs {gibibytes(plan.memory.total)}: {changes(job.layout, plan.run.layout)}"
+    if plan := best(job, {}, _STEP_DOWN * memory.total):
+        return f"{predicted} This needs {gibibytes(plan.memory.total)}: {overrides(plan.run)}"
     return f"{predicted} No layout of these ranks needs much less: use more ranks, or a smaller train.seq_length."

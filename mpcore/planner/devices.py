@@ -62,7 +62,7 @@ def data_sheet(cuda_name: str) -> Device | None:
 
 
 def describe(device: DeviceLike, world_size: int) -> Device:
-    """A torch.device or `cpu` is this machine's. Other text is like `h100`, `a100,memory=39` or `memory=45,tflops=362`."""
+    """A torch.device or `cpu` is this machine's. Other text is like `a100,memory=39` or `memory=45,tflops=362`."""
     if isinstance(device, Device):
         return device
     if isinstance(device, torch.device):

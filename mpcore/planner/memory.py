@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mpcore.optimizer.offload import PIECE_ELEMENTS, STREAMS
-from mpcore.planner.activations import Activations
+from mpcore.planner.activations import Activations, gloo_terms
 from mpcore.planner.devices import GIB
 from mpcore.planner.layout import Candidate
 from mpcore.planner.parameters import buckets, sizes
@@ -53,9 +53,12 @@ def rank_memory(run: Candidate, pp_rank: int, activations: int | None = None) ->
 
     filling = sorted((flat.size for unit in units for flat in unit), reverse=True)[:2]
     buffers += 4 * sum(filling)
-    if not run.device.is_gpu:  # gloo's reduce-scatter copies its input
-        reducing = sorted((flat.size for flat in resident if flat.shards.size > 1), reverse=True)[:2]
-        buffers += 4 * sum(filling[:1] or reducing)
+    if not run.device.is_gpu:
+        flats = [flat for unit in units for flat in unit] or resident
+        terms = sorted((gloo_terms(4 * flat.size, flat.shards.size) for flat in flats), reverse=True)
+        # Whole parameters are reduced in the last backward pass, which has by then freed a bucket's activations.
+        matrices = max(len(resident) - 1, 1)
+        buffers += terms[0] if units else max(sum(terms[:2]) - activations // matrices, 0)
     # A main parameter is the weight plus whatever of its 4 bytes the weight lacks.
     each = 4 - run.width + 8
     optimizer = each * (sharded + sum(flat.size // flat.shards.size for flat in resident))

@@ -5,9 +5,9 @@ from typing import Any
 
 from mpcore.pipeline.picture import picture
 from mpcore.pipeline.schedule import make_schedule
-from mpcore.planner.advice import ranks_of, words
+from mpcore.planner.advice import overrides, ranks_of
 from mpcore.planner.devices import GIB, gibibytes
-from mpcore.planner.layout import Candidate, Layout
+from mpcore.planner.layout import Candidate
 from mpcore.planner.memory import Memory, host_room, margin, snapshot_bytes
 from mpcore.planner.search import Plan
 from mpcore.planner.timing import Clock
@@ -24,13 +24,6 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "mfu": plan.mfu,
         "memory": plan.memory._asdict(),
     }
-
-
-def overrides(run: Candidate) -> str:
-    """The fewest that give this layout."""
-    defaults, auto = Layout().overrides, run.config.parallel.auto
-    changed = {key: value for key, value in run.layout.overrides.items() if value != defaults[key]}
-    return words(({"parallel.auto": False} if auto else {}) | changed)
 
 
 def in_brief(run: Candidate) -> str:

@@ -1,7 +1,9 @@
 """The fastest layouts that fit, by a best-first search: each refinement costs more and gives a tighter bound."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import count, product
 from typing import Any, NamedTuple
 
@@ -40,13 +42,13 @@ class Plan(NamedTuple):
 class Search:
     """Iterating gives the best plan of each choice of TP, PP, CP and EP, fastest first."""
 
-    def __init__(self, job: Candidate, pinned: Mapping[str, Any]) -> None:
-        self._job, self._pinned = job, pinned
+    def __init__(self, job: Candidate, pinned: Mapping[str, Any], most_bytes: float = math.inf) -> None:
+        self._job, self._pinned, self._most_bytes = job, pinned, min(most_bytes, job.device.memory * GIB)
 
     def __iter__(self) -> Iterator[Plan]:
-        refinements: list[Callable[[Candidate], _Bounded]] = [self._schedules, self._storages, self._simulated]
+        refinements = (self._batchings, self._schedules, self._storages, self._simulated)
         order = count()  # ties go to the earlier, which is the simpler
-        heap = [(bound, next(order), 0, run) for grid in self.grids() for bound, run in self._batchings(grid)]
+        heap = [(bound, next(order), 0, grid) for bound, grid in self._grids()]
         heapq.heapify(heap)
         done = set()
         while heap:
@@ -63,34 +65,43 @@ class Search:
     def _choices(self, key: str, free: Iterable[Any]) -> list[Any]:
         return [self._pinned[key]] if key in self._pinned else list(free)
 
-    def grids(self) -> Iterator[Candidate]:
+    def _grids(self) -> _Bounded:
+        """Until `_storages`, the state is stored the plain way, which is the fastest."""
         job, model = self._job, self._job.model
-        factors, base = divisors(job.world_size), Layout(**self._pinned)
-        experts = model.moe.num_experts if model.moe else 1
+        factors, experts = divisors(job.world_size), model.moe.num_experts if model.moe else 1
         for pp, cp, ep, tp in product(
             self._choices("pp", (n for n in factors if n <= model.num_layers)),
             self._choices("cp", factors),
             self._choices("ep", (n for n in factors if experts % n == 0)),
             self._choices("tp", (n for n in model.tensor_parallel_sizes() if n in factors)),
         ):
-            layout = base._replace(tp=tp, pp=pp, cp=cp, ep=ep)
+            layout = Layout(tp, pp, cp, ep, sequence_parallel=self._pinned.get("sequence_parallel", True))
             idle = "cp" not in self._pinned and cp > model.num_attention_heads // tp
-            if not idle and job.world_size % (tp * pp * cp) == 0 and job.world_size % layout.parallel.least_ranks == 0:
-                yield job.changed(**layout._asdict())
+            stored = layout._replace(shard_group_size=self._pinned.get("shard_group_size"))
+            if not idle and job.world_size % (tp * pp) == 0 and job.world_size % stored.parallel.least_ranks == 0:
+                grid = replace(job, layout=layout)
+                yield Clock(grid).least_products(), grid
 
-    def _batchings(self, grid: Candidate) -> _Bounded:
+    def _micro_batches(self, grid: Candidate) -> list[int]:
+        """Powers of two, and small sizes that need no filler rows."""
         train = grid.config.train
         rows = -(-train.global_batch_size // grid.dp)
         most = max(_MOST_MICRO_BATCH_TOKENS * grid.layout.cp // train.seq_length, 1)
-        # Powers of two, and what divides the rank's rows without filler.
-        even = {n for n in divisors(rows) if n <= 8} | {min(1 << n, rows) for n in range(most.bit_length())}
-        recomputes = ("none", "selective", "full") if grid.training else ("none",)
-        for recompute in self._choices("recompute", recomputes):
-            for size in self._choices("micro_batch_size", sorted(even)):
+        sizes = {n for n in divisors(rows) if n <= min(most, 8)} | {min(1 << n, rows) for n in range(most.bit_length())}
+        return self._choices("micro_batch_size", sorted(sizes))
+
+    def _batchings(self, grid: Candidate) -> _Bounded:
+        for recompute in self._choices("recompute", ("none", "selective", "full") if grid.training else ("none",)):
+            for size in self._micro_batches(grid):
                 run = grid.changed(micro_batch_size=size, recompute=recompute)
-                if self._least_bytes(run) > run.device.memory * GIB:
+                if self._least_bytes(run) > self._most_bytes:
                     break
-                yield Clock(run).least_work(), run
+                clock = Clock(run.changed(virtual_stages=self._chunks(run)[-1]))
+                yield clock.least_step(any_schedule=True), run
+
+    def _chunks(self, run: Candidate) -> list[int]:
+        most = -(-run.model.num_layers // run.layout.pp) if run.layout.pp > 1 and run.training else 1
+        return self._choices("virtual_stages", sorted({min(n, most) for n in _VIRTUAL_STAGES}))
 
     def _least_bytes(self, run: Candidate) -> float:
         """Whatever the schedule and the storage: the first rank holds a micro batch for each rank of the pipeline."""
@@ -104,12 +115,11 @@ class Search:
         return self._pinned.get("offload", self._job.device.is_gpu and self._job.training)
 
     def _schedules(self, run: Candidate) -> _Bounded:
-        pp, piped = run.layout.pp, run.layout.pp > 1 and run.training
-        most = -(-run.model.num_layers // pp) if piped else 1
+        piped = run.layout.pp > 1 and run.training
         for schedule in self._choices("schedule", ("1f1b", "zero_bubble") if piped else ("1f1b",)):
-            for chunks in self._choices("virtual_stages", sorted({min(n, most) for n in _VIRTUAL_STAGES})):
-                clock = Clock(run.changed(schedule=schedule, virtual_stages=chunks))
-                yield clock.least_step() - clock.update, clock.run
+            for chunks in self._chunks(run):
+                scheduled = run.changed(schedule=schedule, virtual_stages=chunks)
+                yield Clock(scheduled).least_step(), scheduled
 
     def _storages(self, run: Candidate) -> _Bounded:
         """Sharding is tried only where whole parameters do not fit, and offload only where it is needed."""
@@ -118,7 +128,8 @@ class Search:
         def fitting(stored: Candidate) -> bool:
             for rank in sorted(range(run.layout.pp), key=lambda rank: 0 < rank < run.layout.pp - 1):
                 peak = peaks[rank] = peaks.get(rank) or activations.peak(rank)
-                if peak > run.device.memory * GIB or not fits(stored, rank_memory(stored, rank, peak)):
+                memory = rank_memory(stored, rank, peak)
+                if memory.total > self._most_bytes or not fits(stored, memory):
                     return False
             return True
 
@@ -128,7 +139,7 @@ class Search:
             enough = False
             for offload in self._choices("offload", sorted({False, self._may_offload})):
                 found = False
-                for group in self._choices("shard_group_size", [None, *smaller]):
+                for group in self._choices("shard_group_size", [None, *smaller] if shard else [None]):
                     stored = run.changed(shard_parameters=shard, shard_group_size=group, offload=offload)
                     if not fitting(stored):
                         break

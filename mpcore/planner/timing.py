@@ -51,19 +51,22 @@ class Clock:
         run, layout = self.run, self.run.layout
         return step_time(layout.schedule, layout.pp, run.batching[0], self.stages, self.message) + self.update
 
-    def least_step(self) -> float:
+    def least_step(self, any_schedule: bool = False) -> float:
         """A bound that needs no simulation: a rank starts when the first micro batch reaches it, and never waits."""
         run, pp, stages = self.run, self.run.layout.pp, self.stages
         least = waited = 0.0
         for rank in range(pp):
             least = max(least, waited + run.batching[0] * sum(map(sum, stages[rank::pp])))
-            waited += stages[rank].forward + self.message if run.defers else sum(stages[rank]) + 2 * self.message
+            waited += self.message + stages[rank].forward
+            if not (run.defers or any_schedule):  # and the last gradient must still travel back
+                waited += self.message + stages[rank].input_gradient + stages[rank].weight_gradient
         return max(least, sum(cost.forward + cost.input_gradient for cost in stages)) + self.update
 
-    def least_work(self) -> float:
-        """A looser bound, which holds for every schedule and every way to store the state."""
-        run = self.run
-        return run.batching[0] * (run.model.num_layers * sum(self.layer) + self.output()) / run.layout.pp
+    def least_products(self) -> float:
+        """A looser bound, for any micro batch: the busiest rank's matrix products."""
+        run, model, pp = self.run, self.run.model, self.run.layout.pp
+        busiest = -(-model.num_layers // pp) * model.layer_flops(0)
+        return run.batching[0] * run.tokens * busiest / run.layout.tp / self.linear_flops
 
     @cached_property
     def stages(self) -> list[Cost]:
@@ -120,9 +123,8 @@ class Clock:
     def output(self) -> float:
         """The output layer forms its gradients in its forward pass."""
         run = self.run
-        moved = 3 * run.tokens * run.model.vocab_size / run.layout.tp * run.width + self.sizes.table * (
-            8 + 2 * run.width
-        )
+        logits = run.tokens * run.model.vocab_size / run.layout.tp
+        moved = 3 * logits * run.width + self.sizes.table * (8 + 2 * run.width)
         time = run.tokens * run.model.output_flops() / run.layout.tp / self.flops + moved / self.bandwidth
         time += sum(map(self.transfer, table_collectives(run)))
         if not run.shards_parameters:
@@ -158,9 +160,8 @@ class Clock:
         passes = layers * (1 + (run.chunks - 1) * min(run.batching[0], state.pp.size)) / run.chunks
         windows = (passes * self.layer.forward, passes * sum(self.layer[1:]))
         # The embedding is needed first and finished last, so nothing hides it.
-        for window, whole, exposed in zip(
-            windows, self._sharding(dense, experts), self._sharding(table, 0), strict=True
-        ):
+        wholes, tables = self._sharding(dense, experts), self._sharding(table, 0)
+        for window, whole, exposed in zip(windows, wholes, tables, strict=True):
             time += exposed + _beside(window, max(whole - exposed, 0)) - window
         return time
 

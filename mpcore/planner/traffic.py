@@ -26,13 +26,15 @@ def layer_collectives(run: Candidate) -> list[Collective]:
     """Of one layer and one micro batch."""
     state, moe, (gather, total) = run.state, run.model.moe, _region(run)
     qkv, attended = (Collective("all_to_all", state.cp, size) for size in run.exchanged_heads)
+    fp8 = run.config.train.precision == "fp8"
+    operand = gather._replace(size=gather.size // 2) if fp8 else gather
     # Backward through a row-parallel layer and a column-parallel one, which gathers its input again.
     pair = [
-        gather._replace(phase=Kind.BACKWARD),
-        gather._replace(phase=Kind.WEIGHT, overlapped=True),
+        operand._replace(phase=Kind.BACKWARD),
+        operand._replace(phase=Kind.WEIGHT, overlapped=True),
         total._replace(phase=Kind.BACKWARD, overlapped=not run.defers),
     ]
-    forward = [gather, qkv, attended, total, gather]
+    forward = [operand, qkv, attended, total, gather if moe else operand]
     backward = [*pair, *_in_backward([attended, qkv]), attended._replace(phase=Kind.WEIGHT)]
     if moe:
         rows = Collective("all_to_all", state.ep, moe.top_k * run.hidden)
@@ -40,6 +42,10 @@ def layer_collectives(run: Candidate) -> list[Collective]:
         backward += _in_backward([gather, rows, rows, total])
     else:
         backward += pair
+    if fp8:  # each matrix's scales: the input's and the weight's, then the gradient's
+        experts = moe.num_experts // state.ep.size if moe else 1
+        forward += [Collective("all_reduce", state.tp, 8 * count) for count in (1, 1, experts, experts)]
+        backward += [Collective("all_reduce", state.tp, 4 * count, Kind.BACKWARD) for count in (1, 1, experts, experts)]
     if run.layout.recompute == "full":  # which stops at the last tensor that backward needs
         backward += _in_backward(forward if moe and not run.model.dropout else [*forward, total])
     return [each for each in (*forward, total, *backward) if each.axis.size > 1]

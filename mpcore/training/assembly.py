@@ -44,10 +44,6 @@ def place_model(config: Config, initialize: bool, heartbeat: Heartbeat, training
     return config, model
 
 
-def build_model(config: Config, initialize: bool, heartbeat: Heartbeat) -> GPT:
-    return place_model(config, initialize, heartbeat, True)[1]
-
-
 def settle_layout(config: Config, heartbeat: Heartbeat, training: bool = True) -> Config:
     """All ranks plan from the same numbers, so they choose alike, or all refuse."""
     if not config.parallel.auto:
