@@ -62,40 +62,52 @@ def large_config(precision):
     return load_config(path, ["optimizer.offload=true", f"train.precision={precision}"])
 
 
-def time_large_model():
-    """A whole step takes over a minute, so its parts are timed. Both precisions share a model: pinning is slow."""
-    config, state = large_config("bf16"), ParallelState.create()
-    model = create_model(config, state, select_kernels(config, state.device), initialize=True)
-    optimizer = create_optimizer(config, model)
-    length, batch = config.train.seq_length, config.train.global_batch_size
-    tokens = torch.randint(config.model.vocab_size, (MICRO_BATCHES, length + 1), device=state.device)
+def time_step(name, config, model, optimizer):
+    """A whole step takes over a minute, so its parts are timed."""
+    length, batch, device = config.train.seq_length, config.train.global_batch_size, model.state.device
+    tokens = torch.randint(config.model.vocab_size, (MICRO_BATCHES, length + 1), device=device)
 
     def micro_batches(count):
         return forward_backward(model, tokens[:count, :-1], tokens[:count, 1:], micro_batch_size=1)
 
-    print(f"{device_name(state.device)}, sequence {length}, batch {batch}, micro batch 1, offloaded optimizer")
-    for precision in ("bf16", "fp8"):
-        kernels = select_kernels(large_config(precision), state.device)
+    micro_batches(1)  # compiles
+    optimizer.step(lr=1e-6).item()
+    with no_host_sync():
+        loss, norm = micro_batches(1), optimizer.step(lr=1e-6)
+    if not (loss + norm).isfinite():
+        sys.exit(f"{name}: the loss is {loss.item()} and the gradient's norm {norm.item()}")
+    first = seconds(micro_batches, 1)  # in FP8 it casts the weights
+    later = seconds(micro_batches, MICRO_BATCHES) / MICRO_BATCHES
+    update = seconds(optimizer.step, 1e-6)
+    rate = batch * length / (first + (batch - 1) * later + update)
+    print(
+        f"{name}: loss {loss.item():.3f}, {'no host sync' if GPU else 'host syncs not checked'}, "
+        f"peak so far {peak_memory_bytes(device) / 2**30:.1f} GiB\n"
+        f"  measured: first micro batch {first:.3f} s, later ones {later:.3f} s, optimizer {update:.3f} s\n"
+        f"  derived, for {batch} x {length} tokens: {rate:,.0f} tokens/s, "
+        f"{rate * config.model.flops_per_token(length) / 1e12:.3g} TFLOP/s"
+    )
+
+
+def time_large_model():
+    """All settings share one model, since pinning its optimizer's state is slow."""
+    config, state = large_config("bf16"), ParallelState.create()
+    model = create_model(config, state, select_kernels(config, state.device), initialize=True)
+    optimizer = create_optimizer(config, model)
+    print(f"{device_name(state.device)}, micro batch 1, offloaded optimizer")
+    # FP8's cached weights leave little of 80 GB, so the last is there in case the second does not fit.
+    for precision, recompute in (("bf16", "selective"), ("fp8", "selective"), ("fp8", "full")):
+        name, kernels = f"{precision}, {recompute} recomputation", select_kernels(large_config(precision), state.device)
         for module in model.modules():
             if isinstance(module, ShardedModule):
                 module.kernels = kernels
-        micro_batches(1)  # compiles
-        optimizer.step(lr=1e-6).item()
-        with no_host_sync():
-            loss, norm = micro_batches(1), optimizer.step(lr=1e-6)
-        if not (loss + norm).isfinite():
-            sys.exit(f"{precision}: the loss is {loss.item()} and the gradient's norm {norm.item()}")
-        first = seconds(micro_batches, 1)  # in FP8 it casts the weights
-        later = seconds(micro_batches, MICRO_BATCHES) / MICRO_BATCHES
-        update = seconds(optimizer.step, 1e-6)
-        rate = batch * length / (first + (batch - 1) * later + update)
-        print(
-            f"{precision}: loss {loss.item():.3f}, {'no host sync' if GPU else 'host syncs not checked'}, "
-            f"peak so far {peak_memory_bytes(state.device) / 2**30:.1f} GiB\n"
-            f"  measured: first micro batch {first:.3f} s, later ones {later:.3f} s, optimizer {update:.3f} s\n"
-            f"  derived from their sum: {rate:,.0f} tokens/s, "
-            f"{rate * config.model.flops_per_token(length) / 1e12:.3g} TFLOP/s"
-        )
+        for block in model.layers.values():
+            block.recompute = recompute
+        try:
+            time_step(name, config, model, optimizer)
+        except torch.OutOfMemoryError:
+            print(f"{name}: out of memory")
+            optimizer.zero_grad()
 
 
 def run(arguments, deadline):

@@ -26,6 +26,7 @@ from mpcore.kernels import (
 from mpcore.kernels.backends.check import check
 from mpcore.kernels.fp8 import amax
 
+GPU_LOSS_CHUNK_TOKENS = 4096
 _FUSIBLE = (
     "rms_norm",
     "add_rms_norm",
@@ -105,7 +106,7 @@ class Kernels:
             adamw_=adamw.adamw_,
             amax=fp8_matmul.amax,
             to_fp8=fp8_matmul.to_fp8,
-            loss_chunk_tokens=4096,
+            loss_chunk_tokens=GPU_LOSS_CHUNK_TOKENS,
         )
 
     def _with_backend(self, backend: str, device: torch.device) -> Self:
