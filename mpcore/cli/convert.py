@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from mpcore.terminal import inert
+
 
 def convert(
     source: Annotated[
@@ -52,4 +54,4 @@ def convert(
             model=model,
             on_progress=lambda done, total: bar.update(task, advance=done, total=total),
         )
-    print(*notes, f"Wrote {destination}", sep="\n")
+    print(inert("\n".join([*notes, f"Wrote {destination}"])))

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mpcore.terminal import inert
+
 if TYPE_CHECKING:
     from mpcore.dist_checkpointing import Source
 
@@ -46,12 +48,12 @@ def inspect(
         if isinstance(value, dict):
             value = list(_dotted(value))
         if value not in (None, []):
-            print(printable(f"{name:8}{' '.join(map(str, value)) if isinstance(value, list) else value}"))
+            print(inert(f"{name:8}{' '.join(map(str, value)) if isinstance(value, list) else value}"))
     print()
     rows = dict(_with_experts_folded(tensors))
     width = max(map(len, rows), default=0)
     for key, row in sorted(rows.items(), key=lambda item: _in_counting_order(item[0])):
-        print(printable(f"{key:{width}}  {row['dtype']:9}{row['shape']!s:>18}{row['bytes']:>17,}"))
+        print(inert(f"{key:{width}}  {row['dtype']:9}{row['shape']!s:>18}{row['bytes']:>17,}"))
 
 
 def open_any(name: str) -> tuple[str, str, "Source"]:
@@ -69,11 +71,6 @@ def open_any(name: str) -> tuple[str, str, "Source"]:
             if source is None:
                 raise
     return source.path, source.format, source
-
-
-def printable(line: str) -> str:
-    """A checkpoint's text must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
 
 
 def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[str]:

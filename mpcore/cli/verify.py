@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from mpcore.cli.inspect import Checkpoint, open_any, printable
+from mpcore.cli.inspect import Checkpoint, open_any
 from mpcore.errors import CheckpointError
+from mpcore.terminal import inert
 
 
 def verify(
@@ -36,7 +37,7 @@ def verify(
             f"{path} is changing",
         )
     for problem in problems:
-        print(printable(problem))
+        print(inert(problem))
     if problems:
         raise CheckpointError(f"{failure}: see the {len(problems):,} line(s) above")
     print(success)

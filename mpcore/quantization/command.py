@@ -16,6 +16,7 @@ from mpcore.quantization.export import export_fp8, fp8_settings
 from mpcore.quantization.quantizer import CalibrationError, Quantizer
 from mpcore.quantization.report import Report
 from mpcore.quantization.scheme import Scheme
+from mpcore.terminal import inert
 from mpcore.training import commands
 from mpcore.training.evaluation import validate
 from mpcore.training.inputs import Inputs
@@ -62,7 +63,7 @@ def start(config: Config, output: str, scheme: Scheme, samples: int, nproc: int 
 def _quantize_rank(output: str, scheme: Scheme, samples: int, config: Config, heartbeat: Heartbeat) -> None:
     report = quantize(config, output, scheme, samples, heartbeat)
     if not dist.is_initialized() or dist.get_rank() == 0:
-        print(report, f"Wrote {output}", sep="\n")
+        print(inert(f"{report}\nWrote {output}"))
 
 
 def _checked(config: Config, output: str, scheme: Scheme, samples: int) -> Config:

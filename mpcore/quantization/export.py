@@ -23,7 +23,8 @@ from mpcore.interop.links import Link, Linked
 from mpcore.interop.safetensors import write_safetensors
 from mpcore.interop.stream import Stream, in_cached_blocks
 from mpcore.kernels import fp8
-from mpcore.quantization.quantizer import Quantizer
+from mpcore.quantization.layer import row_amax
+from mpcore.quantization.quantizer import CalibrationError, Quantizer
 from mpcore.quantization.scheme import INPUT_AMAX, WEIGHT_AMAX, Scheme
 
 CALIBRATION = "calibration"
@@ -50,21 +51,24 @@ class Fp8Weights(Source):
         name, _, kind = key.rpartition(".")
         if kind.endswith("_scale"):
             amax = name + (INPUT_AMAX if kind == "input_scale" else WEIGHT_AMAX)
-            out.copy_(self._scales(amax, offset[0], len(out)).view_as(out))
+            out.copy_(fp8.scale_of(self._amax(amax, offset[0], len(out))).view_as(out))
         elif out.dtype == fp8.E4M3:
             weight = torch.empty(out.shape, dtype=self._weights.tensors[key].dtype)
             self._weights.read(key, offset, weight)
-            scales = self._scales(name + WEIGHT_AMAX, offset[0], len(out)).expand_as(out)
+            amax = self._amax(name + WEIGHT_AMAX, offset[0], len(out))
+            if (row_amax(weight) > amax).any():
+                raise CalibrationError(f"{key} exceeds its amax, so these are not the weights that were calibrated")
+            scales = fp8.scale_of(amax)[:, None].expand_as(out)
             for index in in_cached_blocks(out.shape):
                 out[index] = fp8.cast(weight[index], scales[index])
         else:
             self._weights.read(key, offset, out)
 
-    def _scales(self, key: str, first_row: int, rows: int) -> Tensor:
+    def _amax(self, key: str, first_row: int, rows: int) -> Tensor:
         first_row, rows = (0, 1) if self._calibration.tensors[key].shape == (1,) else (first_row, rows)
         amax = torch.empty(rows)
         self._calibration.read(key, [first_row], amax)
-        return fp8.scale_of(amax)[:, None]
+        return amax
 
 
 def fp8_settings(model: StoredModel, dtype: torch.dtype, scheme: Scheme) -> dict[str, Any]:

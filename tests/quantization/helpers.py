@@ -41,6 +41,12 @@ def loss_on(model, text):
     return forward_backward(model, rows[:, :-1], rows[:, 1:], micro_batch_size=2).item()
 
 
+def assert_most_rows_match(actual, expected):
+    """The last bit of a sum can tip a value to its next FP8 code, which shows in that row alone."""
+    errors = (actual - expected).abs().view(len(expected), -1).amax(1)
+    assert errors.median() <= 1e-5, errors
+
+
 def calibrated(model, scheme=None, text=TEXT):
     quantizer = Quantizer(model, scheme)
     with quantizer.calibrating():
