@@ -23,6 +23,7 @@ else:
     from backports import zstd
 
 CHUNK_BYTES = 2**18
+MAX_LINE_BYTES = 2**28
 UP_TO_LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
@@ -87,7 +88,13 @@ def _as_text(value: object, key: str) -> str:
 
 def _read_jsonl(stream: BinaryIO, path: Path, key: str) -> Iterator[Chunk]:
     line = 1
-    while content := stream.read(CHUNK_BYTES) + stream.readline():
+    while content := stream.read(CHUNK_BYTES):
+        if len(rest := stream.readline(MAX_LINE_BYTES)) == MAX_LINE_BYTES:
+            line += content.count(b"\n")
+            raise ValueError(
+                f"line {line} is over {MAX_LINE_BYTES >> 20} MiB long; JSONL has one document on each line"
+            )
+        content += rest
         yield JsonLines(path, line, content, key)
         line += len(content.splitlines())
 

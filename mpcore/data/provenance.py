@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +12,7 @@ from mpcore.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 from mpcore.errors import DataError
 
 RECORD_SUFFIX = ".tokenizer.zip"
+MAX_RECORD_BYTES = 2**28
 
 
 def write_record(file: BinaryIO, tokenizer: Tokenizer, data_fingerprint: str) -> None:
@@ -52,12 +52,16 @@ def _recorded_tokenizers(prefixes: list[str]) -> dict[str, Tokenizer]:
         try:
             with zipfile.ZipFile(path) as archive:
                 record = json.loads(archive.comment)
+                if sum(entry.file_size for entry in archive.infolist()) > MAX_RECORD_BYTES:
+                    raise ValueError(f"it unpacks to more than {MAX_RECORD_BYTES >> 20} MiB")
                 checksums = frozenset((entry.filename, entry.CRC) for entry in archive.infolist())
                 # Another tool may have rewritten the data since, and then the record says nothing about it.
                 if checksums not in seen and record["data"] == FileSource(prefix).fingerprint:
                     seen.add(checksums)
                     files = {name: archive.read(name) for name in archive.namelist()}
                     tokenizers[prefix] = Tokenizer.from_files(record["name"], files)
-        except (OSError, KeyError, json.JSONDecodeError, zipfile.BadZipFile, zlib.error) as error:
+        except DataError:
+            raise
+        except Exception as error:  # zipfile meets damage with errors of many kinds
             raise DataError(f"Cannot read {path}: {error}. Delete it to train without this record.") from error
     return tokenizers

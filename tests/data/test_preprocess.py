@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from mpcore.cli.preprocess import preprocess
-from mpcore.data import Loader, load_tokenizer
+from mpcore.data import Loader, load_tokenizer, resolve_tokenizer
 from mpcore.data.corpus import CHUNK_BYTES, JsonLines, find_files
 from mpcore.data.preprocess import write_token_files
 from mpcore.data.sources import FileSource
@@ -108,6 +108,29 @@ def test_late_error_names_its_line_and_spares_the_earlier_output(tmp_path, newli
 def test_any_text_survives_jsonl(texts, escaped):
     content = "\n".join(json.dumps({"text": text}, ensure_ascii=escaped) for text in texts).encode()
     assert JsonLines(Path("a"), 1, content, "text").texts == texts
+
+
+def test_an_endless_line_is_refused_before_it_is_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("mpcore.data.corpus.MAX_LINE_BYTES", 2**20)
+    with pytest.raises(DataError, match=r"a\.jsonl\.gz: line 4 is over 1 MiB"):
+        run(tmp_path / "a.jsonl.gz", gzip.compress(JSONL + b"[" * 2**21)[:-8])
+
+
+def test_any_damage_to_the_tokenizers_record_gives_an_error_or_the_tokenizer(tmp_path, monkeypatch):
+    run(tmp_path / "a.jsonl", JSONL, save(train_bpe(), tmp_path / "tokenizer"))
+    record, sources = tmp_path / "out.tokenizer.zip", [str(tmp_path / "out")]
+    content, files = record.read_bytes(), resolve_tokenizer(None, None, sources).files()
+    for at in (*range(50), *range(len(content) - 250, len(content))):
+        record.write_bytes(content[:at] + bytes([content[at] ^ 0x81]) + content[at + 1 :])
+        try:
+            found = resolve_tokenizer(None, None, sources)
+        except DataError:
+            continue
+        assert found is None or found.files().items() <= files.items()
+    record.write_bytes(content)
+    monkeypatch.setattr("mpcore.data.provenance.MAX_RECORD_BYTES", 10)
+    with pytest.raises(DataError, match="unpacks to more than"):
+        resolve_tokenizer(None, None, sources)
 
 
 def test_dead_worker_is_reported():
