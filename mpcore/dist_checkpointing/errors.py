@@ -9,3 +9,7 @@ class DamagedCheckpointError(CheckpointError):
 
 class StalledError(CheckpointError):
     """Storage has stopped answering. The operation may yet go through, so nothing is cleaned up after it."""
+
+
+class LostContactError(CheckpointError):
+    """Another rank has ended, so the cause lies there."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from mpcore.dist_checkpointing.errors import DamagedCheckpointError, StalledError
+from mpcore.dist_checkpointing.errors import DamagedCheckpointError, LostContactError, StalledError
 from mpcore.errors import CheckpointError, MpcoreError
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class Group:
         try:
             self._gloo.alltoall_base(torch.from_numpy(out), torch.from_numpy(sent), out_sizes, sent_sizes).wait()
         except RuntimeError as error:
-            raise CheckpointError(f"rank {self.rank} lost contact with another rank: {error}") from error
+            raise LostContactError(f"rank {self.rank} lost contact with another rank: {error}") from error
 
     def each(self, action: Callable[[], T]) -> T:
         """Call `action` on every rank."""

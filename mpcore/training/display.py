@@ -6,7 +6,6 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
@@ -45,7 +44,8 @@ class Display(logging.Handler):
     def step(self, metrics: Mapping[str, Any], total: int, last: bool) -> None:
         step = metrics["step"]
         self._step_times.append(metrics["step_time_s"])
-        left = timedelta(seconds=round(statistics.median(self._step_times) * (total - step)))
+        seconds = round(statistics.median(self._step_times) * (total - step))
+        left = f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
         line = (
             f"step {step:>{len(str(total))}}/{total}  loss {metrics['loss']:.4f}  "
             f"{metrics['tokens_per_s']:,.0f} tokens/s  MFU {metrics['mfu']:.0%}  {left} left"

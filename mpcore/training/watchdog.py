@@ -14,6 +14,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from mpcore.dist_checkpointing.errors import LostContactError
 from mpcore.errors import MpcoreError
 from mpcore.terminal import inert
 
@@ -81,6 +82,8 @@ class Watchdog:
     def fail(self, error: BaseException, advise_on_memory: Callable[[str], str]) -> NoReturn:
         """For an error on this rank. One from the network is only the echo of another rank's end."""
         self._finished.set()
+        if isinstance(error, LostContactError):
+            self._end(f"rank {self._rank} lost its connection", f"{_WAITING}a save or a load")
         if isinstance(error, MpcoreError):
             self._end(str(error))
         if isinstance(error, KeyboardInterrupt | BrokenPipeError):

@@ -1,6 +1,12 @@
+import errno
 import re
 import shutil
+import threading
+from contextlib import closing
+from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +15,11 @@ import transformers
 from mpcore import Trainer
 from mpcore import dist_checkpointing as dc
 from mpcore.data import Loader
+from mpcore.data.indexed import write_index
 from mpcore.errors import CheckpointError, ConfigError, DataError, DivergedError, JobError
 from mpcore.training import commands
 from mpcore.training.run_folder import RunFolder
+from tests.data.helpers import write_source
 from tests.training.runs import config_for, metrics, train
 
 RESULTS = ("step", "loss", "grad_norm", "lr", "tokens", "valid_loss")
@@ -190,6 +198,43 @@ def test_a_second_job_on_one_folder_is_refused(tmp_path):
         train(tmp_path)
     first.close()
     assert train(tmp_path, "train.steps=1") == 1
+
+
+def test_a_second_job_is_refused_before_it_builds_a_model_but_a_restart_waits(tmp_path, monkeypatch):
+    first = RunFolder(str(tmp_path))
+    with pytest.raises(JobError, match="another job"):
+        Trainer(config_for(tmp_path))
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    threading.Timer(0.3, first.close).start()
+    assert train(tmp_path, "train.steps=1") == 1
+
+
+def test_a_full_disk_under_the_metrics_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    with closing(RunFolder(str(tmp_path))) as folder, pytest.raises(JobError, match=r"output_dir .* No space left"):
+        folder.append({"step": 1}, durable=True)
+
+
+def test_experts_and_document_masks_match_across_layouts_and_a_resume(ranks, tmp_path):
+    tokens = write_source(tmp_path / "tokens", range(250))
+    with Path(f"{tokens}.idx").open("wb") as index:
+        write_index(index, np.dtype("<i4"), np.full(50, 5), np.ones(50, bool))
+    settings = ["model.moe={num_experts: 4, top_k: 2}", f"data.train={tokens}", "train.seq_length=16", "train.steps=2"]
+    train(tmp_path / "unmasked", *settings)
+    settings.append("data.document_mask=true")
+    train(tmp_path / "one", *settings)
+    ranks(4, train, tmp_path / "many", *settings, "parallel={cp: 2, ep: 2}", "train.steps=1")
+    layout = dc.open_checkpoint(dc.find_latest(tmp_path / "many")).values["layout"]
+    assert layout == {"tp": 1, "pp": 1, "dp": 2, "cp": 2, "ep": 2}
+    ranks(2, train, tmp_path / "many", *settings, "parallel=auto")
+    names = ("loss", "grad_norm", "aux_loss", "max_expert_load", "min_expert_load")
+    for ours, theirs in zip(metrics(tmp_path / "many"), metrics(tmp_path / "one"), strict=True):
+        assert [ours[name] for name in names] == pytest.approx([theirs[name] for name in names], rel=1e-5)
+    assert metrics(tmp_path / "one", "loss")[0] != metrics(tmp_path / "unmasked", "loss")[0]
+
+
+def test_a_run_without_a_planned_end_starts(tmp_path):
+    assert train(tmp_path, "train.steps=1e15", "train.time_limit_s=0.001") == 1
 
 
 def test_a_failed_background_save_stops_the_run_before_the_next_one(tmp_path):

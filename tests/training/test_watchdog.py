@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from functools import partial
-from multiprocessing.connection import wait
 from unittest import mock
 
 import pytest
@@ -26,6 +25,10 @@ TIMEOUT_S = 3
 
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def hang():
@@ -52,7 +55,7 @@ def run_rank(function, config, rank, folder):
 
 @pytest.fixture
 def job(ranks, tmp_path):
-    """Calls `fault` before `target` on one of two ranks. Returns the status of the first to end, and the errors."""
+    """Calls `fault` before `target` on one of two ranks. Returns the other one's status, and the errors."""
     processes = []
 
     def run(victim, target, fault, *overrides):
@@ -62,10 +65,9 @@ def job(ranks, tmp_path):
         processes.extend(context.Process(target=run_rank, args=(function, config, rank, tmp_path)) for rank in (0, 1))
         for process in processes:
             process.start()
-        ended = wait([process.sentinel for process in processes], 120)
-        first = next(process for process in processes if process.sentinel in ended)
-        first.join()
-        return first.exitcode, (tmp_path / "errors").read_text()
+        survivor = processes[1 - victim]
+        survivor.join(120)
+        return survivor.exitcode, (tmp_path / "errors").read_text()
 
     yield run
     for process in processes:
@@ -78,11 +80,12 @@ def job(ranks, tmp_path):
     [
         (1, "training.persistence.Persistence.restore", freeze, "rank 1: dead or frozen"),
         (1, "dist_checkpointing.snapshot.synchronize", hang, "rank 1: in Snapshot.take"),
+        (1, "dist_checkpointing.writer.Writer.write", die, "rank 1: dead or frozen"),
         (0, "dist_checkpointing.folder.commit", hang, "rank 0: no read or write has finished for 3 s"),
     ],
-    ids=["frozen while starting", "stuck in a save", "stuck in a commit"],
+    ids=["frozen while starting", "stuck in a save", "killed in a save", "stuck in a commit"],
 )
-def test_no_excuse_hides_a_stalled_rank(job, victim, target, fault, message):
+def test_no_excuse_hides_a_dead_or_stalled_rank(job, victim, target, fault, message):
     status, errors = job(victim, target, fault)
     assert status == 1 and message in errors and errors.count("Error") == 1 and "Traceback" not in errors, errors
 
