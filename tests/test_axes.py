@@ -17,7 +17,7 @@ JOBS = {
     "documents": Job(AWKWARD, steps=2, documents=True),
     "mixtral": Job(MOE | {"moe": MOE["moe"] | {"aux_loss_weight": 0}}, steps=2),
     "balanced": Job(MOE, steps=2),
-    # One token for a row and one expert for a token: most experts, and whole ranks, get nothing.
+    # One token in all: most experts, and whole ranks, get nothing.
     "sparse": Job(MOE | {"moe": {"num_experts": 8, "top_k": 2}}, steps=2, batch=1, length=1),
     "uneven_heads": Job(LLAMA | {"num_layers": 2, "num_attention_heads": 6, "num_query_groups": 2, "head_size": 4}),
     # transformers has no such model, so one process is the oracle.

@@ -36,7 +36,8 @@ class MoEConfig(Section):
 
     num_experts: Count
     top_k: Count = 2
-    normalize_top_k: bool = True
+    normalize_top_k: bool = Field(default_factory=lambda values: values["top_k"] > 1)
+    """One normalised weight is always 1, which would leave the router nothing to learn from."""
     aux_loss_weight: NonNegative = 0.01
 
     @model_validator(mode="after")

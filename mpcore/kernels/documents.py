@@ -70,4 +70,4 @@ def _flex_attention() -> Callable[..., Tensor]:
     """Uncompiled, it would make the whole matrix of scores."""
     from torch.nn.attention.flex_attention import flex_attention
 
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    return torch.compile(flex_attention, fullgraph=True)

@@ -114,6 +114,7 @@ class GPT(nn.Module):
         """The logits of [batch, sequence] `tokens`; or, given `labels`, the loss summed over those that are not -100.
 
         Under CP every rank takes whole rows, and returns the logits or the loss of its own part of them.
+        The experts' balancing loss needs `labels`, so give your own loss as `loss_function(logits, labels)`.
         Dropout needs `sample_ids`, a number for each row that no other row of the run has.
         A token where `document_starts` is true is at position 0, and attends to nothing before it.
         In a pipeline this runs one `chunk`: all stages but the first take `hidden`, and all but the last return it.

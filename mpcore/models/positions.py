@@ -44,7 +44,7 @@ class Positions:
         self.token_ids = None
         """For dropout, where it is on: a number for each of this rank's tokens that is unique in the whole run."""
         if sample_ids is not None:
-            self.token_ids = own_tokens(self.own((sample_ids[:, None] << 24) + indices, 0).flatten(), state)
+            self.token_ids = own_tokens(self.own((sample_ids[:, None].long() << 24) + indices, 0).flatten(), state)
         self.documents = None
         if document_starts is not None:
             self.documents = Documents(self._pad(document_starts.bool(), 0) | (indices == 0))

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -22,6 +22,7 @@ from mpcore.parallel.collectives import broadcast
 from mpcore.parallel.flat import FlatWeights, Segment
 from mpcore.parallel.gathering import shard_weights
 from mpcore.parallel.sharding import holdings
+from mpcore.parallel.weights import shards_of
 
 Shards = dict[str, list[ShardedTensor]]
 
@@ -35,6 +36,7 @@ class DistributedOptimizer:
 
     It moves the model's parameters into flat buffers and keeps their gradients in fp32, so `parameter.grad` stays
     None. Gradients are summed over the data-parallel ranks, so divide the loss by the global count of its terms.
+    Every backward pass adds to them, `torch.autograd.grad` included. Freeze parameters before building it.
     A parameter takes 6 + 10/dp bytes in bf16, and 8 + 8/dp in fp32; with `shard_parameters`, 16/dp.
 
     With `overlap_gather`, `step` returns while new weights still arrive, and each layer waits for its own. Call
@@ -55,7 +57,12 @@ class DistributedOptimizer:
         self._adamw_ = (kernels or Kernels.select(state.device)).adamw_
         self._overlap_gather = overlap_gather
         shard_weights(model, state)
-        trained = [holding for holding in holdings(model, state) if holding.parameter.requires_grad]
+        held = holdings(model, state)
+        trained = [holding for holding in held if holding.parameter.requires_grad]
+        self._frozen = [holding for holding in held if not holding.parameter.requires_grad]
+        for holding in self._frozen:
+            if holding.flat and any(member.parameter.requires_grad for member in holding.flat.members):
+                raise ValueError(f"{next(iter(holding.pieces))} is frozen; a sharded layer freezes whole or not at all")
         kinds = {(holding.parameter.dtype, holding.parameter.device) for holding in trained}
         if len(kinds) > 1 or not kinds <= {(torch.float32, state.device), (torch.bfloat16, state.device)}:
             raise ValueError(f"parameters must be all fp32 or all bf16, on {state.device}; these are {kinds}")
@@ -91,6 +98,10 @@ class DistributedOptimizer:
             raise RuntimeError(
                 "a parameter has left this optimizer's buffers; move or cast the model before building it"
             )
+        if any(holding.parameter.requires_grad for holding in self._frozen) or not all(
+            parameter.requires_grad for bucket in self.buckets for parameter in bucket.parameters
+        ):
+            raise RuntimeError("a parameter was frozen or thawed; build a new optimizer after changing requires_grad")
         self.synchronize()
         norm = self._reducer.finish()
         self._updates += norm.isfinite()
@@ -126,12 +137,15 @@ class DistributedOptimizer:
         return self._shards("", lambda bucket, segment: segment.of(bucket.grad_shard))
 
     def sharded_state_dict(self) -> dict[str, Any]:
-        """Live views for `dist_checkpointing`. The fp32 main parameters are stored under the weights' own keys."""
+        """Views for `dist_checkpointing`, to be taken afresh for each save or load.
+
+        The fp32 main parameters, and any frozen weights, are stored under the weights' own keys.
+        """
         self.synchronize()
         if self._host:
             self._host.synchronize()
         return {
-            "main": self._shards("", Bucket.main, master=True),
+            "main": self._shards("", Bucket.main, master=True, others=shards_of(self._frozen)),
             "exp_avg": self._shards(MOMENTS[0], lambda bucket, segment: segment.of(bucket.exp_avg)),
             "exp_avg_sq": self._shards(MOMENTS[1], lambda bucket, segment: segment.of(bucket.exp_avg_sq)),
             "step": ShardedTensor(UPDATES, self._updates, (), (), self.state.world.rank),
@@ -142,6 +156,9 @@ class DistributedOptimizer:
 
         Each rank has then loaded its own shard of the weights, and this brings it the others.
         """
+        step = loaded.get("step", self._updates)
+        if (step.data if isinstance(step, ShardedTensor) else step) is not self._updates:
+            raise ValueError("this is not this optimizer's own sharded_state_dict(); move state through a checkpoint")
         self._refresh_all()
 
     def _refresh_all(self) -> None:
@@ -150,13 +167,18 @@ class DistributedOptimizer:
         self.synchronize()
 
     def _shards(
-        self, prefix: str, data: Callable[[Bucket, Segment], Tensor | JoinedMain], master: bool = False
+        self,
+        prefix: str,
+        data: Callable[[Bucket, Segment], Tensor | JoinedMain],
+        master: bool = False,
+        others: Iterable[ShardedTensor] = (),
     ) -> Shards:
         shards = defaultdict(list)
+        for shard in others:
+            shards[shard.key].append(shard)
         for bucket in self.buckets:
             for segment in bucket.weights.segments:
-                box = (segment.piece.global_shape, segment.global_offset, segment.replica_id)
-                shards[segment.key].append(ShardedTensor(prefix + segment.key, data(bucket, segment), *box, master))
+                shards[segment.key].append(segment.stored(data(bucket, segment), prefix, master))
         return dict(shards)
 
     def _coefficients(self, norm: Tensor, lr: float, decays: bool) -> Tensor:

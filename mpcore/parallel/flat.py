@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mpcore.dist_checkpointing import LazyTensor, ShardedTensor
 from mpcore.parallel.collectives import Pending, all_gather
 from mpcore.parallel.sharding import Holding, Piece
 from mpcore.parallel.state import ParallelState
@@ -68,6 +69,10 @@ class Segment:
 
     def of(self, shard: Tensor) -> Tensor:
         return shard[self.box.start :][: math.prod(self.box.shape)].view(self.box.shape)[self.index]
+
+    def stored(self, data: Tensor | LazyTensor, prefix: str = "", master: bool = False) -> ShardedTensor:
+        box = (self.piece.global_shape, self.global_offset, self.replica_id)
+        return ShardedTensor(prefix + self.key, data, *box, master)
 
 
 class FlatWeights:

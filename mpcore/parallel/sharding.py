@@ -134,7 +134,7 @@ class Holding(NamedTuple):
     parameter: nn.Parameter
     pieces: dict[str, Piece]
     owners: list[ShardedModule]
-    """The modules that use it as their `weight`."""
+    """The modules that use it as their `weight`; none if a plain module, which asks for nothing, uses it too."""
     copies: Axis
 
     @property
@@ -144,6 +144,7 @@ class Holding(NamedTuple):
 
 def holdings(model: nn.Module, state: ParallelState) -> list[Holding]:
     found: dict[nn.Parameter, Holding] = {}
+    foreign = set()
     for path, module in model.named_modules():
         ours = module if isinstance(module, ShardedModule) else None
         for name, parameter in module.named_parameters(recurse=False):
@@ -153,6 +154,10 @@ def holdings(model: nn.Module, state: ParallelState) -> list[Holding]:
             holding = found.setdefault(parameter, Holding(parameter, keyed, [], ours.copies if ours else state.data))
             if ours and name == "weight":
                 holding.owners.append(ours)
+            else:
+                foreign.add(parameter)
+    for parameter in foreign:
+        found[parameter].owners.clear()
     return list(found.values())
 
 

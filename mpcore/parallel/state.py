@@ -146,7 +146,9 @@ class ParallelState:
             return axis
         firsts = [rank for rank in range(self.world.size) if rank // parent.stride % parent.size == 0]
         groups = [[first + index * parent.stride for index in part] for first in firsts for part in parts]
-        group, _ = dist.new_subgroups_by_enumeration(groups, timeout=self.timeout)
+        # GPUs' groups would otherwise inherit gloo too, which opens a socket to every member.
+        backend = "nccl" if self.device.type == "cuda" and "nccl" in dist.get_backend_config() else None
+        group, _ = dist.new_subgroups_by_enumeration(groups, self.timeout, backend)
         return _ready(replace(axis, group=group, traffic=self.world.traffic), self.device)
 
 

@@ -1,26 +1,29 @@
 """A model's weights under their logical keys: as a checkpoint sees them, and their initial values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mpcore.dist_checkpointing import ShardedTensor
-from mpcore.parallel.sharding import draw_, holdings
+from mpcore.parallel.sharding import Holding, draw_, holdings
 from mpcore.parallel.state import ParallelState
 
 
 def local_shards(model: nn.Module, state: ParallelState) -> Iterator[ShardedTensor]:
-    """Views of every box of the weights that this rank keeps. They may be filled."""
-    for holding in holdings(model, state):
+    return shards_of(holdings(model, state))
+
+
+def shards_of(held: Iterable[Holding]) -> Iterator[ShardedTensor]:
+    """Views of every box of these weights that this rank keeps. They may be filled before the model's next use."""
+    for holding in held:
         for owner in holding.owners:
             owner.weight_cache = None
         if flat := holding.flat:
             flat.free()
             for segment in flat.segments if holding.parameter is flat.members[0].parameter else ():
-                box = (segment.piece.global_shape, segment.global_offset, segment.replica_id)
-                yield ShardedTensor(segment.key, segment.of(flat.shard), *box)
+                yield segment.stored(segment.of(flat.shard))
             continue
         for owner in holding.owners:
             owner.current_weight()
@@ -31,7 +34,10 @@ def local_shards(model: nn.Module, state: ParallelState) -> Iterator[ShardedTens
 
 
 def sharded_state_dict(model: nn.Module, state: ParallelState) -> dict[str, Any]:
-    """For `dist_checkpointing` to save or fill: a shard for each key, or with `shard_parameters` a list of them."""
+    """For `dist_checkpointing` to save or fill: a shard for each key, or with `shard_parameters` a list of them.
+
+    Every rank must call it, and afresh for each load, since it drops the gathered layers that a load makes stale.
+    """
     if not state.layout.shard_parameters:
         return {shard.key: shard for shard in local_shards(model, state)}
     shards: dict[str, list[ShardedTensor]] = {}

@@ -5,7 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
+from mpcore import GPT, DistributedOptimizer, ModelConfig, ParallelState, VocabParallelEmbedding
 from mpcore import dist_checkpointing as dc
 from tests.harness import MOE, Job, assemble, boxes, build, run_batch
 from tests.optimizer.test_distributed import assert_identical, state_boxes
@@ -99,3 +101,54 @@ def test_sharded_weights_load_without_an_optimizer_and_are_never_read_by_mistake
 
     (expected,) = ranks(1, logits, {}, True)
     assert_identical(ranks(3, logits, {"shard_parameters": True}, False), [expected] * 3)
+
+
+@pytest.mark.parametrize("layout", [{}, {"shard_parameters": True}], ids=str)
+def test_frozen_weights_stay_and_are_saved(ranks, tmp_path, layout):
+    def weights(resume):
+        job = replace(JOB, layout=layout)
+        state = ParallelState.create(**layout)
+        model = GPT(ModelConfig(**job.model), state, initialize=not resume)
+        model.layers["0"].requires_grad_(False)
+        optimizer = DistributedOptimizer(model, state)
+        before = boxes(model.sharded_state_dict())
+        if resume:
+            optimizer.load_state_dict(dc.load(optimizer.sharded_state_dict(), tmp_path / "a"))
+        else:
+            run_batch(job, model, optimizer, next(job.batches()))
+            optimizer.step()
+            dc.save(optimizer.sharded_state_dict(), tmp_path / "a")
+        return before, boxes(model.sharded_state_dict())
+
+    (start, trained), (_, loaded) = (map(assemble, zip(*ranks(2, weights, r), strict=True)) for r in (False, True))
+    assert_identical(loaded, trained)
+    assert all(torch.equal(start[key], trained[key]) == key.startswith("layers.0.") for key in start)
+
+
+def test_freezing_too_late_and_another_optimizers_state_are_errors():
+    (model, optimizer), (_, other) = build(JOB), build(JOB)
+    with pytest.raises(ValueError, match="not this optimizer's own"):
+        optimizer.load_state_dict(other.sharded_state_dict())
+    model.embedding.requires_grad_(False)
+    with pytest.raises(RuntimeError, match="frozen or thawed"):
+        optimizer.step()
+
+
+def test_a_table_that_a_plain_module_shares_stays_whole(ranks):
+    def gradients(shard):
+        state = ParallelState.create(shard_parameters=shard, device="cpu")
+        torch.manual_seed(0)
+        model = nn.Sequential(VocabParallelEmbedding(64, 8, state), nn.Linear(8, 64, bias=False))
+        model[1].weight = model[0].weight
+        optimizer = DistributedOptimizer(model, state)
+        model(torch.arange(5) + state.dp.rank).square().sum().backward()
+        return boxes(optimizer.sharded_gradients())
+
+    assert_identical(assemble(ranks(2, gradients, True)), assemble(ranks(2, gradients, False)))
+
+
+def test_a_single_expert_for_each_token_still_trains_the_router():
+    job = Job(MOE | {"moe": {"num_experts": 4, "top_k": 1, "aux_loss_weight": 0}})
+    model, optimizer = build(job)
+    run_batch(job, model, optimizer, next(job.batches()))
+    assert assemble([boxes(optimizer.sharded_gradients())])["layers.0.mlp.router.weight"].norm() > 1e-3
