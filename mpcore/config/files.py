@@ -17,6 +17,7 @@ Settings = dict[str, Any]
 MAX_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_VALUES = 100_000  # with aliases written out: a few lines of them can stand for billions
 MAX_EXTENDS = 32
+_SHIPPED = Path(__file__).parents[1] / "configs"
 _NULLS = ("", "~", "null", "Null", "NULL")
 # Merging two of these would give a blend or a scaling that nobody wrote.
 _REPLACED_WHOLE = {("data", "train"), ("data", "valid"), ("model", "rope_scaling")}
@@ -30,7 +31,7 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
-    yaml_constructors: ClassVar = {  # type: ignore[misc]
+    yaml_constructors: ClassVar = {
         tag: construct
         for tag, construct in yaml.SafeLoader.yaml_constructors.items()
         if tag is None or tag.endswith((":null", ":str", ":seq", ":map"))
@@ -60,7 +61,7 @@ class _Loader(yaml.SafeLoader):
 
 def read_settings(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Settings:
     """The file merged over those that it extends, then the overrides. `Config.parse` validates the result."""
-    settings = _read_file(Path(path), ())
+    settings = _read_file(_locate(os.fspath(path), Path()), ())
     for override in overrides:
         settings = merge(settings, _parse_override(override))
     if settings.get("output_dir") is None:
@@ -90,6 +91,16 @@ class _Dotted(dict[str, Any]):
     """One step of an override's path: it changes one key, never the whole mapping."""
 
 
+def _locate(name: str, folder: Path) -> Path:
+    """A shipped config goes by its bare name, unless there is a file of that name."""
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return _SHIPPED / f"{name}.yaml" if name in _shipped_names() and not path.is_file() else path
+
+
+def _shipped_names() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
+
+
 def _read_file(path: Path, children: tuple[Path, ...]) -> Settings:
     resolved = Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
     if resolved in children:
@@ -100,7 +111,8 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> Settings:
         with path.open("rb") as file:
             text = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"cannot read the config {path}: {error.strerror}") from None
+        shipped = ", ".join(_shipped_names())
+        raise ConfigError(f"cannot read the config {path}: {error.strerror}. mpcore comes with {shipped}") from None
     if len(text) > MAX_CONFIG_BYTES:
         raise ConfigError(f"{path} is larger than the {MAX_CONFIG_BYTES >> 20} MiB that a config may have")
     settings = _parse_yaml(text, str(path)) or {}
@@ -114,7 +126,7 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> Settings:
         return settings
     if not isinstance(parent, str):
         raise ConfigError(f"{path}: extends takes one file name")
-    return merge(_read_file(path.parent / os.path.expanduser(parent), (*children, resolved)), settings)  # noqa: PTH111
+    return merge(_read_file(_locate(parent, path.parent), (*children, resolved)), settings)
 
 
 def _parse_yaml(text: str | bytes, origin: str) -> Any:

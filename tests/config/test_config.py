@@ -90,6 +90,16 @@ def test_a_tilde_is_the_home_folder(load):
     assert load(CLEAN, "output_dir=~/run").checkpoint_dir == f"{Path.home()}/run/checkpoints"
 
 
+def test_a_shipped_config_goes_by_its_name(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load_config("gpt_tiny") == load_config(TINY)
+    assert load("extends: gpt_tiny").model == load_config(TINY).model
+    with pytest.raises(ConfigError, match=r"gpt_tinny: No such file.*gpt_8b_gqa.*gpt_tiny"):
+        load_config("gpt_tinny")
+    (tmp_path / "gpt_tiny").write_text(CLEAN, "utf-8")
+    assert load_config("gpt_tiny").model == load().model
+
+
 def test_extends_is_relative_to_its_file_and_replaces_a_blend(load, tmp_path):
     (tmp_path / "bases").mkdir()
     (tmp_path / "bases/first.yaml").write_text(CLEAN, "utf-8")
