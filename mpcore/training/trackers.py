@@ -111,7 +111,7 @@ class _WeightsAndBiases:
 
 
 def _scalars(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    scalars = {}
+    scalars: dict[str, float] = {}
     for name, value in metrics.items():
         if isinstance(value, Mapping):
             scalars |= _scalars(value, f"{prefix}{name}/")

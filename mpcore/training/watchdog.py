@@ -101,8 +101,8 @@ class Watchdog:
 
     def _watch(self) -> None:
         beats, excuses, signs = -1, 0, 0
-        now = moved = noticed = signed = heard = 0.0
-        woke = time.monotonic()
+        now = moved = noticed = heard = 0.0
+        woke, signed = time.monotonic(), -self._timeout
         while not self._finished.wait(self._tick):
             # A clock that stands still while the job is suspended, as by Ctrl-Z.
             slept, woke = time.monotonic() - woke, time.monotonic()

@@ -59,6 +59,16 @@ def test_torchrun_goes_on_with_fewer_hosts_and_its_own_end_saves(tmp_path):
     assert metrics(run, "step") == [{"step": step} for step in range(1, last + 1)]
 
 
+def test_sigterm_to_torchrun_saves(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += [*TRAIN, *ENDLESS, f"output_dir={tmp_path}"]
+    with subprocess.Popen(command, env=ON_CPU, stdout=subprocess.PIPE, text=True) as torchrun:
+        next(line for line in torchrun.stdout if line.startswith("step"))
+        torchrun.terminate()
+        assert "on SIGTERM" in torchrun.stdout.read()
+    assert dc.find_latest(tmp_path).endswith(f"step_{metrics(tmp_path)[-1]['step']:08d}")
+
+
 SAVE = "mkdir -p run/checkpoints/step_2; touch run/checkpoints/step_2/manifest.json"
 
 

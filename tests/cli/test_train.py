@@ -79,7 +79,8 @@ def test_train_resume_under_torchrun_evaluate_and_generate(tmp_path):
 )
 def test_a_mistake_gets_one_message_before_any_rank_starts(tmp_path, arguments, message):
     result = python(*TRAIN, f"output_dir={tmp_path}/run", *arguments)
-    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1), result.stderr
+    assert (result.returncode, result.stdout, result.stderr.count("Error")) == (1, "", 1), result.stderr
+    assert result.stderr.startswith("Error: ")
     assert message in result.stderr and not (tmp_path / "run").exists()
 
 
