@@ -1,4 +1,4 @@
-# The shape of Llama 3 70B. Its state is 1.1 TB, so it needs 16 GPUs of 80 GB, or fewer with much host memory.
+# The shape of Llama 3 70B. Its state is 1.1 TB, so it needs 16 GPUs of 80 GB, or 8 and 750 GiB of host memory.
 extends: gpt_8b_gqa.yaml
 model:
   num_layers: 80

@@ -1,4 +1,4 @@
-# The shape of Llama 3.1 8B, on sequences of 131,072 tokens: for 8 GPUs of 80 GB, or more.
+# The shape of Llama 3.1 8B, on sequences of 131,072 tokens: for 4 GPUs of 80 GB, or more.
 extends: gpt_8b_gqa.yaml
 model:
   rope_scaling: {type: llama3, factor: 8, original_max_position_embeddings: 8192}

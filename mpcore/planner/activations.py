@@ -4,12 +4,11 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from mpcore.config.layout import ScheduleName
-from mpcore.kernels import Kernels
+from mpcore.kernels import GPU_LOSS_CHUNK_TOKENS, Kernels
 from mpcore.pipeline.schedule import make_schedule, shortened
 from mpcore.planner.layout import Candidate
 from mpcore.planner.parameters import sizes
 
-GPU_LOSS_CHUNK_TOKENS = 4096
 _CPU_BLOCK = 1 << 18  # the logits that an uncompiled loss converts at once
 
 
@@ -107,10 +106,11 @@ class Activations:
     def _attention_kept(self) -> int:
         run = self.run
         log_sums = 4 * self.attended // (run.model.head_size * run.width)
+        joined = self.attended if self.on_cpu and run.config.data.document_mask else 0  # from each document's part
         head_norms = self._norm(self.projected, True) if run.model.qk_norm else 0
-        return (
-            self._norm(self.residual, self.selective) + head_norms + self.qkv + self.attended + log_sums + self._dropout
-        )
+        norms = self._norm(self.residual, self.selective) + head_norms
+        qkv = 3 * self.attended if run.width == 4 and not self.on_cpu else self.qkv  # that kernel has no grouped form
+        return norms + qkv + self.attended + log_sums + joined + self._dropout
 
     @cached_property
     def _mlp_kept(self) -> int:

@@ -1,6 +1,5 @@
 """What to tell a user whose job does not fit."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,14 +8,10 @@ from mpcore.config import Config
 from mpcore.planner.devices import GIB, DeviceLike, describe, gibibytes
 from mpcore.planner.layout import Candidate, Layout, pins
 from mpcore.planner.memory import Memory, fullest
-from mpcore.planner.search import Plan, Search
+from mpcore.planner.search import best_plans
 
 _MOST_RANKS = 1 << 16
 _STEP_DOWN = 0.85  # after a failure, how much of that layout's predicted memory the next may take
-
-
-def best(job: Candidate, pinned: Mapping[str, Any], most_bytes: float = math.inf) -> Plan | None:
-    return next(iter(Search(job, pinned, most_bytes)), None)
 
 
 def words(settings: Mapping[str, Any]) -> str:
@@ -33,7 +28,7 @@ def overrides(run: Candidate) -> str:
 
 def ranks_of(job: Candidate) -> str:
     kind = f"x {job.device.name}" if job.device.is_gpu else "CPU rank(s)"
-    return f"{job.world_size:,} {kind} with {gibibytes(job.device.memory * GIB)} each"
+    return f"{job.world_size:,} {kind} with {gibibytes(job.device.memory * GIB)}" + " each" * (job.world_size > 1)
 
 
 def breakdown(memory: Memory) -> str:
@@ -52,36 +47,36 @@ def remedies(job: Candidate, pinned: Mapping[str, Any]) -> str:
 
 
 def _remedies(job: Candidate, pinned: Mapping[str, Any]) -> Iterator[str]:
-    if pinned and (plan := best(job, {})):
-        yield f"on these ranks, {overrides(plan.run)}"
+    if pinned and (plans := best_plans(job, {})):
+        yield f"on these ranks, {overrides(plans[0].run)}"
         return
     for length in (job.config.train.seq_length >> n for n in range(1, 4) if job.config.train.seq_length >> n >= 256):
         train = job.config.train.model_copy(update={"seq_length": length})
-        if best(replace(job, config=job.config.model_copy(update={"train": train})), {}):
+        if best_plans(replace(job, config=job.config.model_copy(update={"train": train})), {}):
             yield f"train.seq_length={length} with parallel=auto, which changes what is trained"
             break
     if job.device.is_gpu:
         roomy = replace(job, device=job.device.model_copy(update={"host_memory": 1 << 20}))
-        if plan := best(roomy, {}):
-            yield f"more host memory, for {gibibytes(plan.memory.offloaded)} of offloaded state for each GPU"
+        if plans := best_plans(roomy, {}):
+            yield f"more host memory, for {gibibytes(plans[0].memory.offloaded)} of offloaded state for each GPU"
     device = job.device if job.device.is_gpu else describe("h100", 1)
     for ranks in (1 << n for n in range(job.world_size.bit_length() * job.device.is_gpu, _MOST_RANKS.bit_length())):
         larger = replace(job, world_size=ranks, device=device.model_copy(update={"per_host": max(device.per_host, 8)}))
-        if best(larger, {}):
+        if best_plans(larger, {}):
             yield f"{ranks_of(larger)} and parallel=auto; `mpcore plan` shows the layouts"
             break
-    yield "a smaller model, such as configs/gpt_tiny.yaml"
+    yield "a smaller model, such as `mpcore train --config gpt_tiny`"
 
 
 def advice_after_out_of_memory(config: Config, world_size: int, device: DeviceLike) -> str:
     """`config` is the one that ran. The advice needs clearly less memory, since the prediction has just been wrong."""
     job = Candidate.of(config, world_size, device)
-    if config.parallel.auto and (plan := best(job, pins(config))):
-        job = plan.run
+    if config.parallel.auto and (plans := best_plans(job, pins(config))):
+        job = plans[0].run
     memory = fullest(job)
     predicted = f"This layout was predicted to need {gibibytes(memory.total)} a rank: {breakdown(memory)}."
     if memory.total < job.device.memory * GIB / 2:
         predicted += " That is far less than the device has, so see whether another program is using it."
-    if plan := best(job, {}, _STEP_DOWN * memory.total):
-        return f"{predicted} This needs {gibibytes(plan.memory.total)}: {overrides(plan.run)}"
+    if plans := best_plans(job, {}, most_bytes=_STEP_DOWN * memory.total):
+        return f"{predicted} This needs {gibibytes(plans[0].memory.total)}: {overrides(plans[0].run)}"
     return f"{predicted} No layout of these ranks needs much less: use more ranks, or a smaller train.seq_length."

@@ -1,25 +1,26 @@
 """From a config to the layouts that fit, to the one that runs, or to a refusal."""
 
-from itertools import islice
 from statistics import mean
 
 from mpcore.config import Config
 from mpcore.errors import JobError
 from mpcore.planner.advice import breakdown, ranks_of, remedies, words
 from mpcore.planner.devices import GIB, DeviceLike, gibibytes
-from mpcore.planner.layout import Candidate, pins
-from mpcore.planner.memory import every_rank
-from mpcore.planner.search import Plan, Search
+from mpcore.planner.layout import Candidate, Layout, pins
+from mpcore.planner.memory import every_rank, rank_memory
+from mpcore.planner.search import Plan, best_plans
 
 
 def plan(config: Config, world_size: int, device: DeviceLike, count: int = 5, training: bool = True) -> list[Plan]:
     """The fastest layouts that fit with a margin and keep every key that the config sets. There is at least one."""
     job, pinned = Candidate.of(config, world_size, device, training), pins(config)
-    if plans := list(islice(Search(job, pinned), count)):
+    if plans := best_plans(job, pinned, count):
         return plans
     kept = words({key: value for key, value in job.layout.overrides.items() if key.partition(".")[2] in pinned})
     layouts = f"layout with {kept}" if kept else "layout"
-    raise JobError(f"No {layouts} fits in the memory of {ranks_of(job)}. {remedies(job, pinned)}")
+    state = rank_memory(Candidate(config, Layout(), 1, job.device, training), 0).state
+    need = f"The model's {'state' if training else 'weights'} alone would take {gibibytes(state)}, over all ranks."
+    raise JobError(f"No {layouts} fits in the memory of {ranks_of(job)}. {need} {remedies(job, pinned)}")
 
 
 def resolve(config: Config, world_size: int, device: DeviceLike, training: bool = True) -> Config:

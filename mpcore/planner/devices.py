@@ -96,4 +96,4 @@ def detect(device: torch.device, world_size: int) -> Device:
 
 
 def gibibytes(count: float) -> str:
-    return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:,.0f} MiB"
+    return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"

@@ -7,7 +7,7 @@ from mpcore.optimizer.offload import PIECE_ELEMENTS, STREAMS
 from mpcore.planner.activations import Activations, gloo_terms
 from mpcore.planner.devices import GIB
 from mpcore.planner.layout import Candidate
-from mpcore.planner.parameters import buckets, sizes
+from mpcore.planner.parameters import Flat, buckets, sizes
 
 # What tensors do not account for. docs/planning.md gives the reasons.
 _CUDA_CONTEXT, _COMMUNICATOR, _PROCESS = 1.5 * GIB, 0.5 * GIB, 0.5 * GIB
@@ -38,34 +38,39 @@ class Memory(NamedTuple):
 
 def rank_memory(run: Candidate, pp_rank: int, activations: int | None = None) -> Memory:
     resident, units, _ = buckets(run, pp_rank)
-    whole = sum(flat.size for flat in resident)
     sharded = sum(flat.size // flat.shards.size for unit in units for flat in unit)
+    elements = sharded + sum(flat.size for flat in resident)
     activations = Activations(run).peak(pp_rank) if activations is None else activations
-
-    largest = sorted((sum(flat.size for flat in unit) for unit in units), reverse=True)[:3]
-    # The two tables are never neighbours in the order of use, unless there is no layer between them.
-    buffers = run.width * (largest[0] + largest[-1]) if units else 0
+    buffers = _gathered(run, units, pp_rank) if units else 0
     if run.config.train.precision == "fp8":
         layers = min(2 if units else run.model.num_layers, sum(run.stage_layers[pp_rank :: run.layout.pp]))
         buffers += layers * (sizes(run).dense + sizes(run).experts)
     if not run.training:
-        return Memory(run.width * (whole + sharded), 0, 0, activations, buffers, 0)
+        return Memory(run.width * elements, 0, 0, activations, buffers, 0)
 
-    filling = sorted((flat.size for unit in units for flat in unit), reverse=True)[:2]
-    buffers += 4 * sum(filling)
     if not run.device.is_gpu:
         flats = [flat for unit in units for flat in unit] or resident
         terms = sorted((gloo_terms(4 * flat.size, flat.shards.size) for flat in flats), reverse=True)
         # Whole parameters are reduced in the last backward pass, which has by then freed a bucket's activations.
-        matrices = max(len(resident) - 1, 1)
-        buffers += terms[0] if units else max(sum(terms[:2]) - activations // matrices, 0)
+        buffers += terms[0] if units else max(sum(terms[:2]) - activations // max(len(resident) - 1, 1), 0)
     # A main parameter is the weight plus whatever of its 4 bytes the weight lacks.
     each = 4 - run.width + 8
     optimizer = each * (sharded + sum(flat.size // flat.shards.size for flat in resident))
     offloaded = optimizer if run.layout.offload and run.device.is_gpu else 0
     buffers += min(offloaded, each * STREAMS * PIECE_ELEMENTS)
-    elements = whole + sharded
     return Memory(run.width * elements, 4 * elements, optimizer - offloaded, activations, buffers, offloaded)
+
+
+def _gathered(run: Candidate, units: list[list[Flat]], pp_rank: int) -> int:
+    """Two neighbours' weights are whole, at most one of them a table. One gradient fills while another is reduced."""
+    weights = [run.width * sum(flat.size for flat in unit) for unit in units]
+    largest, layer = max(weights), weights[(len(units) - (pp_rank > 0)) // 2]
+    if not run.training:
+        return largest + layer
+    # With one micro batch, no gradient is being reduced while the output table is whole.
+    alone = run.batching[0] == 1 and run.layout.pp == 1 and not run.model.tie_embeddings
+    first, second, *_ = [*sorted((4 * flat.size for unit in units[alone:] for flat in unit), reverse=True), 0]
+    return layer + first + (max(largest, layer + second) if alone else largest + second)
 
 
 def every_rank(run: Candidate) -> Iterator[Memory]:

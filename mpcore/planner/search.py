@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import count, product
+from itertools import count, islice, product
 from typing import Any, NamedTuple
 
 from mpcore.config import Config
@@ -17,6 +17,7 @@ from mpcore.planner.parameters import sizes
 from mpcore.planner.timing import Clock
 
 _MOST_MICRO_BATCH_TOKENS = 1 << 16  # more gains nothing
+_WORTH_OFFLOADING = 1.05  # it takes host memory that checkpoints need, so a smaller gain does not pay
 _VIRTUAL_STAGES = (1, 2, 3, 4, 6, 8)
 
 _Bounded = Iterator[tuple[float, Candidate]]
@@ -39,10 +40,19 @@ class Plan(NamedTuple):
         return flops / self.step_time_s / run.world_size / (run.device.tflops * 1e12)
 
 
-class Search:
+def best_plans(job: Candidate, pinned: Mapping[str, Any], most: int = 1, most_bytes: float = math.inf) -> list[Plan]:
+    plans = list(islice(_Search(job, pinned, most_bytes), most))
+    if plans and plans[0].run.layout.offload and "offload" not in pinned:
+        on_device = best_plans(job, {**pinned, "offload": False}, most, most_bytes)
+        if on_device and on_device[0].step_time_s <= _WORTH_OFFLOADING * plans[0].step_time_s:
+            return on_device
+    return plans
+
+
+class _Search:
     """Iterating gives the best plan of each choice of TP, PP, CP and EP, fastest first."""
 
-    def __init__(self, job: Candidate, pinned: Mapping[str, Any], most_bytes: float = math.inf) -> None:
+    def __init__(self, job: Candidate, pinned: Mapping[str, Any], most_bytes: float) -> None:
         self._job, self._pinned, self._most_bytes = job, pinned, min(most_bytes, job.device.memory * GIB)
 
     def __iter__(self) -> Iterator[Plan]:
@@ -116,10 +126,10 @@ class Search:
 
     def _schedules(self, run: Candidate) -> _Bounded:
         piped = run.layout.pp > 1 and run.training
-        for schedule in self._choices("schedule", ("1f1b", "zero_bubble") if piped else ("1f1b",)):
-            for chunks in self._chunks(run):
-                scheduled = run.changed(schedule=schedule, virtual_stages=chunks)
-                yield Clock(scheduled).least_step(), scheduled
+        names = self._choices("schedule", ("1f1b", "zero_bubble") if piped else ("1f1b",))
+        runs = [run.changed(schedule=name, virtual_stages=chunks) for name in names for chunks in self._chunks(run)]
+        if any(self._storages(runs[0])):  # the first needs the least memory
+            yield from ((Clock(scheduled).least_step(), scheduled) for scheduled in runs)
 
     def _storages(self, run: Candidate) -> _Bounded:
         """Sharding is tried only where whole parameters do not fit, and offload only where it is needed."""

@@ -22,7 +22,7 @@ class Calibration(NamedTuple):
     """The share of the memory's bandwidth that the counted reads and writes reach."""
 
 
-FITTED = Calibration(ampere=1.0, hopper=0.70, memory=0.50)
+FITTED = Calibration(ampere=0.99, hopper=0.69, memory=0.51)
 
 # Assumed, not fitted.
 _LINK_EFFICIENCY = 0.8

@@ -70,7 +70,8 @@ def _in_backward(collectives: list[Collective]) -> list[Collective]:
 def step_traffic(run: Candidate) -> Counter[tuple[str, str]]:
     """The bytes of `forward_backward` and the optimizer's step, summed over all ranks, by collective and axis."""
     totals: Counter[tuple[str, str]] = Counter()
-    schedule = make_schedule(run.layout.schedule, run.layout.pp, run.chunks, run.batching[0])
+    count = run.batching[0] if run.shards_parameters else 1  # only sharded parameters' traffic depends on the order
+    schedule = make_schedule(run.layout.schedule, run.layout.pp, run.chunks, count)
     for rank, passes in enumerate(schedule):
         for count, (kind, axis, size, *_) in (*_activations(run, rank), *_parameters(run, rank, passes)):
             totals[kind, axis.name] += count * size * run.world_size // run.layout.pp if axis.size > 1 else 0
