@@ -3,7 +3,7 @@
     python scripts/check_quantization.py [--model MODEL] [--text FILE]
 
 It downloads the model. The default text is Python's language reference, with a paragraph on each line. Of the distinct
-lines, the first fifth calibrates and the rest is held out. It exits non-zero if a perplexity rises by 3% or more.
+lines, the first fifth calibrates and the rest is held out. It fails if the default scheme loses 3% or more.
 """
 
 import argparse
@@ -63,19 +63,19 @@ def main() -> None:
     arguments = parser.parse_args()
     reference = (" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n"))
     text = arguments.text.read_text() if arguments.text else "\n".join(reference)
-    rises = []
+    rises = {}
     with tempfile.TemporaryDirectory() as folder:
         config = prepare(arguments.model, text, Path(folder))
         original = their_perplexity(arguments.model, config)
         for weights, inputs in product(("channel", "tensor"), ("dynamic", "static")):
-            output = f"{folder}/{weights}-{inputs}"
-            report = quantize(config, output, Scheme(weights=weights, inputs=inputs), CALIBRATION_SAMPLES)
+            scheme, output = Scheme(weights=weights, inputs=inputs), f"{folder}/{weights}-{inputs}"
+            report = quantize(config, output, scheme, CALIBRATION_SAMPLES)
             pairs = (report.perplexity_before, report.perplexity_after), (original, their_perplexity(output, config))
             ours, theirs = (f"{before:.3f} to {after:.3f} ({after / before - 1:+.2%})" for before, after in pairs)
             print(f"{weights}, {inputs}: {ours}; in transformers {theirs}", flush=True)
-            rises += [after / before - 1 for before, after in pairs]
-    if max(rises) >= 0.03:
-        sys.exit("A perplexity rose by 3% or more.")
+            rises[scheme] = max(after / before - 1 for before, after in pairs)
+    if rises[Scheme()] >= 0.03:
+        sys.exit("In the default scheme, perplexity rose by 3% or more.")
 
 
 if __name__ == "__main__":

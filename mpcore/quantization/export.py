@@ -50,8 +50,8 @@ class Fp8Weights(Source):
     def read(self, key: str, offset: Sequence[int], out: Tensor) -> None:
         name, _, kind = key.rpartition(".")
         if kind.endswith("_scale"):
-            amax = name + (INPUT_AMAX if kind == "input_scale" else WEIGHT_AMAX)
-            out.copy_(fp8.scale_of(self._amax(amax, offset[0], len(out))).view_as(out))
+            stored = name + (INPUT_AMAX if kind == "input_scale" else WEIGHT_AMAX)
+            out.copy_(fp8.scale_of(self._amax(stored, offset[0], len(out))).view_as(out))
         elif out.dtype == fp8.E4M3:
             weight = torch.empty(out.shape, dtype=self._weights.tensors[key].dtype)
             self._weights.read(key, offset, weight)
