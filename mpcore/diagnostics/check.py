@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,7 @@ _STEPS = 2  # the second runs on updated weights, and shows what the first left 
 _OPTIMIZER = {"lr": 0.1, "min_lr": 0, "eps": 1, "clip_grad": 1}
 _PLAIN = {"recompute": "none", "compile": False, "backend": "native"}
 _BUCKETS = 8
+_OTHER_SEEDS = 2
 
 
 class MismatchError(MpcoreError):
@@ -63,9 +65,11 @@ def check_rank(config: Config, heartbeat: Heartbeat, title: str = "Checking") ->
         own = precision == config.train.precision
         run = changed(small, optimizer=_OPTIMIZER, train={} if own else {"precision": "fp32", "backend": "native"})
         found = _compare(run, state, heartbeat)
-        if run.model.moe and _wrong(found):
-            # Rounding can send a token to another expert, rarely, and that does not happen again with another seed.
-            found = _compare(changed(run, train={"seed": run.train.seed + 1}), state, heartbeat)
+        # Rounding can send a token to another expert. That is rare, so it does not happen with every seed.
+        for seed in range(run.train.seed + 1, run.train.seed + 1 + _OTHER_SEEDS * bool(run.model.moe)):
+            if wrong := _wrong(found):
+                say(f"{precision}: {wrong[0].name} differs, perhaps as rounding changed a route. Trying seed {seed}.")
+                found = _compare(changed(run, train={"seed": seed}), state, heartbeat)
         if wrong := _wrong(found):
             raise MismatchError(_explain(precision, wrong, found))
         worst = max(found, key=lambda difference: difference.excess)
@@ -87,9 +91,8 @@ def _explain(precision: str, wrong: list[Difference], found: list[Difference]) -
         f"{first.allowed:.1e}. It is {first.ratio:.4g} times as large as it should be.",
     ]
     if others:
-        lines.append(
-            f"{len(others)} more of {len(found) // _STEPS} differ: {', '.join(others[:4])}{', ...' * (len(others) > 4)}"
-        )
+        listed = ", ".join(others[:4] + ["..."] * (len(others) > 4))
+        lines.append(f"{len(others)} more of {len(found) // _STEPS} differ: {listed}")
     return "\n".join(lines)
 
 
@@ -126,7 +129,7 @@ def _train(config: Config, state: ParallelState, heartbeat: Heartbeat) -> list[S
     optimizer = create_optimizer(config, model, sum(x.numel() for x in model.parameters()) // _BUCKETS + 1)
     order, steps = list(reversed(model.sharded_state_dict())), []
     for batch in _batches(config):
-        mine = {name: x.tensor_split(state.dp.size)[state.dp.rank] for name, x in batch.items()}
+        mine: dict[str, Any] = {name: x.tensor_split(state.dp.size)[state.dp.rank] for name, x in batch.items()}
         loss = forward_backward(model, optimizer=optimizer, micro_batch_size=config.train.micro_batch_size, **mine)
         shards = optimizer.sharded_gradients()
         step = {"loss": [Box((), loss.cpu())]}

@@ -33,7 +33,7 @@ def scaled_down(config: Config, world_size: int) -> Config:
     chunks = layout.virtual_stages if layout.pp > 1 else 1
     stages, shares = layout.pp * chunks, layout.tp * layout.cp
     sizes: dict[str, Any] = {
-        "num_layers": _shrunk(model.num_layers, max(stages, 2), stages),
+        "num_layers": _shrunk(model.num_layers, max(2 * stages, 3), stages),
         "hidden_size": _shrunk(model.hidden_size, 64, _ALIGNMENT),
         "head_size": _shrunk(model.head_size, 16, _ALIGNMENT),
         "ffn_hidden_size": _shrunk(model.ffn_hidden_size, 128, layout.tp * _ALIGNMENT),

@@ -4,8 +4,9 @@ import torch
 
 from mpcore.config import Config
 from mpcore.planner import Device, describe
-from mpcore.planner.layout import Candidate
-from mpcore.planner.report import in_brief, overrides
+from mpcore.planner.advice import words
+from mpcore.planner.layout import Candidate, Layout
+from mpcore.planner.report import in_brief
 
 USUAL_DEVICE = "h100"
 
@@ -16,5 +17,7 @@ def target_device(name: str | None, world_size: int) -> Device:
 
 def layout_in_words(config: Config, world_size: int, device: Device, planned: bool) -> str:
     run = Candidate.of(config, world_size, device)
-    settings = f" ({text})" if (text := overrides(run)) else ""
+    defaults = Layout().overrides
+    unusual = {key: value for key, value in run.layout.overrides.items() if value != defaults[key]}
+    settings = f" ({words(unusual)})" if unusual else ""
     return f"{world_size:,} rank(s){f', planned for {device.name}' * planned}: {in_brief(run)}{settings}"

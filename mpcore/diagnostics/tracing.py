@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -51,7 +51,7 @@ def trace(config: Config, world_size: int, pp_rank: int, gpu_kernels: bool = Fal
             counts.clear()
             tokens = torch.zeros(traced * rows, train.seq_length, dtype=torch.int64)
             starts = tokens.bool() if config.data.document_mask else None
-            options = {"sample_ids": tokens[:, 0], "document_starts": starts}
+            options: dict[str, Any] = {"sample_ids": tokens[:, 0], "document_starts": starts}
             forward_backward(model, tokens, tokens, optimizer, micro_batch_size=rows, equal_rows=True, **options)
             optimizer.step()
             del tokens, starts, options

@@ -93,6 +93,11 @@ def test_a_planted_fault_is_named(ranks, plant, layout, phrases):
         assert all(phrase in verdict for phrase in phrases), verdict
 
 
+def test_other_seeds_do_not_excuse_a_fault_in_a_model_with_experts(ranks):
+    config = config_of(MOE | {"num_layers": 1}, {"tp": 2, "sequence_parallel": False}, **BATCH)
+    assert "layers.0.mlp.router.weight" in ranks(2, _verdict, config, no_sum_over_replicas)[0]
+
+
 @pytest.mark.parametrize("fault", ["gap", "nan", "replica", "absent"])
 def test_every_element_of_every_replica_counts(fault):
     whole = torch.arange(1.0, 5)

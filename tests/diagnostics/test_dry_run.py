@@ -12,7 +12,7 @@ from mpcore.training.assembly import create_model, create_optimizer
 from tests.diagnostics.helpers import CONFIGS, config_of
 
 MODEL = {"num_layers": 3, "hidden_size": 64, "num_attention_heads": 4, "num_query_groups": 2, "vocab_size": 64}
-INTENDED_GPUS = {"gpt_tiny": 1, "gpt_1b_gqa": 8, "gpt_8b_gqa": 1, "gpt_8b_long": 8, "gpt_70b_gqa": 64, "moe_8x7b": 16}
+INTENDED_GPUS = {"gpt_tiny": 1, "gpt_1b_gqa": 8, "gpt_8b_gqa": 1, "gpt_8b_long": 8, "gpt_70b_gqa": 16, "moe_8x7b": 16}
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
@@ -105,7 +105,7 @@ def test_the_command(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert run("--dry-run", "--nproc", "1024", "parallel.tp=2") == 0
     output = capsys.readouterr().out
-    assert "DP 512" in output and "Traced the CPU path" in output and "reduce_scatter" in output
+    assert "DP 512 (parallel.tp=2" in output and "Traced the CPU path" in output and "reduce_scatter" in output
     assert not any(tmp_path.iterdir())
     assert "does not fit" in run("--dry-run", "--device", "cpu,memory=0.01")
     assert "multiple of 2 ranks" in run("--dry-run", "--nproc", "3", "parallel.tp=2")
