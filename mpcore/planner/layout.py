@@ -20,7 +20,7 @@ _SECTIONS = {"micro_batch_size": "train", "recompute": "train", "offload": "opti
 
 
 class Layout(NamedTuple):
-    """None of these changes a run's result, beyond rounding."""
+    """None of these changes a run's result, beyond rounding. A tuple, since a search makes tens of thousands."""
 
     tp: int = 1
     pp: int = 1

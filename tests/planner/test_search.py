@@ -115,6 +115,11 @@ def test_a_key_that_is_set_is_kept_even_at_its_default(pin):
     assert {getattr(plan.run.layout, key) for plan in planner.plan(config, 8, "h100")} == {value}
 
 
+def test_a_layout_has_every_key_of_the_parallel_section_and_the_configs_defaults():
+    assert set(Layout._fields) >= ParallelConfig.model_fields.keys() - {"auto"}
+    assert Layout.of(shipped()) == Layout()
+
+
 def test_the_resolved_config_file_repeats_its_layout_and_can_be_freed_again(tmp_path):
     resolved = planner.resolve(shipped(), 8, "h100")
     write_config(resolved, tmp_path / "config.yaml")
