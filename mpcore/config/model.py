@@ -57,7 +57,7 @@ class ModelConfig(Section):
 
     num_layers: Count
     hidden_size: Count
-    num_attention_heads: Count
+    num_attention_heads: Annotated[Count, Field(le=1 << 16)]
     vocab_size: Count
     activation: Literal["swiglu", "gelu", "gelu_tanh"] = "swiglu"
     ffn_hidden_size: Count = Field(default_factory=_usual_ffn_size)

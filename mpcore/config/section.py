@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self, get_args
 
@@ -67,5 +68,5 @@ def _explain(detail: ErrorDetails, known: list[str]) -> str:
         return f"{key}: required"
     if detail["type"] == "model_type":
         message = "expected keys with values"
-    given = "" if isinstance(detail["input"], Mapping) else f" (got {detail['input']!r})"
+    given = "" if isinstance(detail["input"], Mapping) else f" (got {reprlib.repr(detail['input'])})"
     return f"{key}: {message}{given}" if key else message

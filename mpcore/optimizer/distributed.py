@@ -156,8 +156,9 @@ class DistributedOptimizer:
 
         Each rank has then loaded its own shard of the weights, and this brings it the others.
         """
-        step = loaded.get("step", self._updates)
-        if (step.data if isinstance(step, ShardedTensor) else step) is not self._updates:
+        step = loaded.get("step")
+        count = step.data if isinstance(step, ShardedTensor) else step
+        if isinstance(count, Tensor) and count is not self._updates:
             raise ValueError("this is not this optimizer's own sharded_state_dict(); move state through a checkpoint")
         self._refresh_all()
 

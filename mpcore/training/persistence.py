@@ -114,6 +114,5 @@ class Persistence:
 
     def _load(self, shards: dict[str, Any], source: dc.Source) -> None:
         """Through the optimizer, so that fp32 weights keep every bit and each DP rank reads only its share."""
-        loaded = dc.load(shards, source)  # with the source's own values, such as its step
-        self._optimizer.load_state_dict({name: loaded[name] for name in shards})
+        self._optimizer.load_state_dict(dc.load(shards, source))
         self._files = dict(source.files)
