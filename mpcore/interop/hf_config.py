@@ -45,8 +45,8 @@ def read_config(settings: Settings) -> ModelConfig:
     if "moe.num_experts" in family.settings:
         settings = _with_experts_checked(settings)
     ours = {key: settings.get(theirs, default) for key, (theirs, default) in family.settings.items()}
-    ours["moe"] = {key.removeprefix("moe."): ours.pop(key) for key in list(ours) if key.startswith("moe.")} or None
     ours |= {"activation": family.activations.get(ours["activation"]), **family.implied}
+    ours["moe"] = {key.removeprefix("moe."): ours.pop(key) for key in list(ours) if key.startswith("moe.")} or None
     if "position_embedding" not in ours:
         ours |= _read_rope({"rope_theta": family.rope_theta, **settings}, ours["max_position_embeddings"])
     return ModelConfig.parse(ours)

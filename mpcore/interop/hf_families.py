@@ -142,7 +142,7 @@ def _with_experts(base: Family, block: str, projections: tuple[str, str, str], *
 
 
 _MIXTRAL = _with_experts(
-    replace(_variant(_MISTRAL, "MixtralForCausalLM", {}, norm_eps=1e-5), rope_theta=1e6),
+    replace(_variant(_MISTRAL, "MixtralForCausalLM", {"moe.normalize_top_k": True}, norm_eps=1e-5), rope_theta=1e6),
     "block_sparse_moe",
     ("w1", "w3", "w2"),
     num_experts=("num_local_experts", 8),

@@ -38,6 +38,7 @@ MODELS = {
     "qwen2": {"rms_norm_eps": 1e-2},
     "qwen3": {"head_dim": 16, "attention_bias": True},
     "mixtral": {"num_local_experts": 4},
+    "mixtral with one route": {"num_local_experts": 3, "num_experts_per_tok": 1},
     "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 10, "head_dim": 16},
     "qwen3_moe normalised": {
         "num_experts": 4,

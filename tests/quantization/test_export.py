@@ -102,7 +102,7 @@ def test_the_codes_and_scales_follow_from_the_bf16_weights(tmp_path, scheme, mon
 
 def test_idle_experts_and_idle_ranks_still_give_a_complete_export(tmp_path, ranks):
     """Tokens below 65 go to expert 0 and the rest to expert 1, which so is idle on the first of its two replicas."""
-    settings = EXPERTS | {"moe": {"num_experts": 4, "top_k": 1}}
+    settings = EXPERTS | {"moe": {"num_experts": 4, "top_k": 1, "normalize_top_k": True}}
     weights = dc.load_plain_tensors(save_random(tmp_path / "random", settings))
     weights["embedding.weight"][:, 0] = torch.where(torch.arange(131) < 65, -50, 50)
     for layer in range(2):
@@ -144,7 +144,9 @@ def test_a_full_disk_on_one_rank_fails_on_all_and_leaves_nothing(tmp_path, ranks
 
 
 def test_the_library_call_reports_the_same_under_any_layout(tmp_path, ranks):
-    source = save_random(tmp_path / "in", EXPERTS | BYTES | {"moe": {"num_experts": 32, "top_k": 1}})
+    source = save_random(
+        tmp_path / "in", EXPERTS | BYTES | {"moe": {"num_experts": 32, "top_k": 1, "normalize_top_k": True}}
+    )
     settings = settings_for(tmp_path, source, precision="fp32")
     alone = quantize(Config.parse(settings), str(tmp_path / "alone"), STATIC, samples=5)
     config = Config.parse(settings | {"parallel": {"tp": 2, "ep": 2, "shard_parameters": True}})
