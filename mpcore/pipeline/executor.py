@@ -67,7 +67,7 @@ def execute(
     def forward(step: Pass) -> None:
         hidden = take(step).requires_grad_(bool(last_backward)) if step.stage else None
         output = model.forward(step.stage // pp.size, step.micro_batch, hidden)
-        if last_backward:
+        if last_backward and output.requires_grad:
             # The edge alone is enough for backward, so the output is freed once it is sent.
             graphs[step.stage, step.micro_batch] = hidden, torch.autograd.graph.get_gradient_edge(output)
         if step.stage == stages - 1:
@@ -76,8 +76,10 @@ def execute(
             outbox[step._replace(stage=step.stage + 1)] = output.detach()
 
     def backward(step: Pass) -> None:
-        hidden, edge = graphs.pop((step.stage, step.micro_batch))
         gradient = model.loss_gradient if step.stage == stages - 1 else take(step)
+        if (step.stage, step.micro_batch) not in graphs:  # a frozen first stage
+            return
+        hidden, edge = graphs.pop((step.stage, step.micro_batch))
         with ExitStack() as contexts:
             if step == last_backward[step.stage]:
                 contexts.enter_context(final_backward())

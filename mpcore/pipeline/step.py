@@ -60,6 +60,7 @@ def forward_backward(
     batch = _BoundBatch(model, inputs, all_reduce((inputs["labels"] != IGNORED).sum(), state.dp), loss_function)
     if model.balance:
         model.balance.reset()
+        inputs["tokens"] = _with_varied_filler(inputs["tokens"], inputs["labels"], model.config.vocab_size)
     actions = _program(
         state.layout.schedule, state.pp.size, state.chunks, count, state.pp.rank, torch.is_grad_enabled()
     )
@@ -74,6 +75,12 @@ def micro_batching(rows: int, micro_batch_size: int) -> tuple[int, int]:
     """The count and the size of equal micro batches that hold `rows` with the fewest filler rows."""
     count = max(-(-rows // micro_batch_size), 1)
     return count, max(-(-rows // count), 1)
+
+
+def _with_varied_filler(tokens: Tensor, labels: Tensor, vocab_size: int) -> Tensor:
+    """A row of one token would all go to the same experts, whose ranks would then be slow and full."""
+    filler = ((tokens == 0) & (labels == IGNORED)).all(-1, keepdim=True)
+    return torch.where(filler, torch.arange(tokens.shape[-1], device=tokens.device) % vocab_size, tokens)
 
 
 @lru_cache(maxsize=8)

@@ -22,7 +22,6 @@ ZERO_BUBBLE = {"pp": 2, "schedule": "zero_bubble"}
         ("dense", 6, {"pp": 3, "virtual_stages": 2}, {"micro_batch_size": 1, "recompute": "none"}),
         ("dense", 8, {"tp": 2, "virtual_stages": 3}, {"recompute": "full"}),
         ("dense", 4, {"tp": 2, "sequence_parallel": False}, {}),
-        ("dense", 4, {"tp": 2}, {"kernels": "compiled"}),
         ("documents", 4, {"cp": 2, "virtual_stages": 2, "shard_parameters": True}, {}),
         ("balanced", 8, {"ep": 2, "tp": 2, "virtual_stages": 2}, {}),
         ("everything", 8, {"ep": 2, "cp": 2, "shard_parameters": True}, {"recompute": "full"}),
@@ -31,6 +30,11 @@ ZERO_BUBBLE = {"pp": 2, "schedule": "zero_bubble"}
 )
 def test_matches_one_process(ranks, name, world_size, layout, options):
     check(ranks, name, world_size, ZERO_BUBBLE | layout, **options)
+
+
+def test_compiled(ranks):
+    job = harness.Job(MODELS["gpt2"], ZERO_BUBBLE | {"virtual_stages": 2}, kernels="compiled")
+    assert_matches(train(job, ranks, 2), expected("gpt2"))
 
 
 def test_stages_with_no_layer(ranks):
