@@ -1,8 +1,10 @@
+import sys
 from typing import Annotated, Literal
 
 import typer
 
 from mpcore.errors import ConfigError
+from mpcore.terminal import inert
 
 
 def generate(
@@ -24,10 +26,12 @@ def generate(
     chosen = load_tokenizer(tokenizer) if tokenizer else stored.tokenizer
     if chosen is None:
         raise ConfigError(f"{checkpoint} carries no tokenizer; name the one that it was trained with in --tokenizer")
+    if tokenizer and stored.tokenizer and chosen.fingerprint != stored.tokenizer.fingerprint:
+        raise ConfigError(f"{checkpoint} carries another tokenizer, {stored.tokenizer.name}; leave out --tokenizer")
     pieces = generate_text(
         stored, chosen, prompt, max_tokens, dtype=dtype, temperature=temperature, top_p=top_p, seed=seed
     )
     print(prompt, end="", flush=True)
     for piece in pieces:
-        print(piece, end="", flush=True)
+        print(inert(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print()

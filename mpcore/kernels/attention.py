@@ -16,9 +16,12 @@ _FASTEST_FIRST = [
 def causal_attention(q_BSHD: Tensor, k_BSGD: Tensor, v_BSGD: Tensor) -> Tensor:
     """There are as many queries as keys, or only the newest."""
     q, k, v = (x.transpose(1, 2) for x in (q_BSHD, k_BSGD, v_BSGD))
+    if q.shape[2] == 1:
+        # It sees every key, so a group's heads can be rows of one product. cuDNN would build a plan for each length.
+        with sdpa_kernel(_FASTEST_FIRST[1:], set_priority=True):
+            return F.scaled_dot_product_attention(q.reshape(*k.shape[:2], -1, k.shape[3]), k, v).reshape(q_BSHD.shape)
     if q.is_cuda and q.dtype == torch.float32:
         # CUDA's only fused fp32 kernel has no grouped form, and the unfused one needs memory for S x S scores.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    # cuDNN builds a plan for each shape, and generation has a new one for every token.
-    with sdpa_kernel(_FASTEST_FIRST if q.shape[2] > 1 else _FASTEST_FIRST[1:], set_priority=True):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)
+    with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)

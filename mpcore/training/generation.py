@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 
+import torch
+
 from mpcore import dist_checkpointing as dc
 from mpcore.data import Tokenizer
-from mpcore.errors import ConfigError, DataError
+from mpcore.errors import ConfigError, DataError, JobError
 from mpcore.interop import StoredModel
 from mpcore.models import DTYPES, GPT
 from mpcore.models.sampling import sample
@@ -27,13 +29,18 @@ def generate_text(
     seed: int = 0,
 ) -> Iterator[str]:
     """Pieces of the continuation, up to a token that ends it. `dtype` defaults to the one that the model ran in."""
+    if prompt.encode(errors="replace").decode() != prompt:
+        raise DataError("the prompt is not valid UTF-8")
     ids = tokenizer.encode_prompt(prompt) or [tokenizer.end_of_text]
     if max(ids) >= stored.config.vocab_size:
         raise ConfigError(f"the tokenizer {tokenizer.name} gives ids beyond the model's {stored.config.vocab_size}")
     stored.config.check_sequence_length(len(ids) + max_tokens - 1)
     stored.check_sequence_length(len(ids) + max_tokens - 1)
     precision = DTYPES[dtype or stored.precision]
-    model = GPT(stored.config, ParallelState.create(), dtype=precision, initialize=False).eval()
+    try:
+        model = GPT(stored.config, ParallelState.create(), dtype=precision, initialize=False).eval()
+    except torch.OutOfMemoryError:
+        raise JobError(f"{stored.name} does not fit on one GPU; CUDA_VISIBLE_DEVICES= runs it on the CPU") from None
     dc.load(model.sharded_state_dict(), stored.weights_for(precision))
 
     ends = stored.end_tokens

@@ -1,11 +1,14 @@
 import pytest
 import tokenizers
+import torch
 import transformers
 
+from mpcore import dist_checkpointing as dc
 from mpcore.cli import main
 from tests.harness import LLAMA
 from tests.interop.helpers import edit_json, save_random, save_transformers
 from tests.interop.test_megatron import SAMPLES
+from tests.quantization.helpers import save
 
 
 def generate(source, prompt, *options):
@@ -28,6 +31,8 @@ def test_a_chat_prompt_is_read_and_ended_as_in_transformers(tmp_path, capsys):
     capsys.readouterr()
     generate(tmp_path, prompt)
     assert capsys.readouterr().out == f"{prompt} {tokenizer.decode(new[: new.index(new[-1])])}\n"
+    with pytest.raises(SystemExit, match="carries another tokenizer"):
+        main(["generate", str(tmp_path), "--prompt", "1", "--tokenizer", "bytes"])
 
 
 def test_sources_that_record_no_precision_or_no_optimizer_give_only_text(tmp_path, capsys):
@@ -35,3 +40,17 @@ def test_sources_that_record_no_precision_or_no_optimizer_give_only_text(tmp_pat
         generate(source, "a", "--tokenizer", "bytes")
         output = capsys.readouterr()
         assert output.out.startswith("a") and len(output.out) > 2 and not output.err
+
+
+def test_a_mistake_or_a_diverged_model_gets_one_message(tmp_path):
+    settings = LLAMA | {"num_layers": 1}
+    weights = dc.load_plain_tensors(save_random(tmp_path / "random", settings))
+    weights["output.weight"][5, 0] = torch.nan
+    source = save(tmp_path / "diverged", settings, weights)
+    for options, message in (
+        (["--prompt", "a", "--temperature", "0"], "logits are not finite"),
+        (["--prompt", "a"], "logits are not finite"),
+        (["--prompt", "caf\udce9"], "not valid UTF-8"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            main(["generate", source, "--tokenizer", "bytes", *options])

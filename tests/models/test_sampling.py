@@ -1,3 +1,5 @@
+from itertools import islice
+
 import pytest
 import torch
 
@@ -11,11 +13,12 @@ from tests.oracle import transformers_model
 
 
 @pytest.mark.parametrize("settings", [AWKWARD | {"qk_norm": True}, GPT2], ids=["rope", "learned"])
+@pytest.mark.parametrize("prompt", [1, 20])
 @torch.no_grad()
-def test_the_cache_gives_the_logits_of_the_whole_sequence(settings):
-    model, cache = alone(settings), KVCache(31)
-    cached = [model(tokens, cache=cache) for tokens in TOKENS.split([20] + [1] * 11, dim=1)]
-    torch.testing.assert_close(torch.stack(cached, dim=1), model(TOKENS)[:, 19:])
+def test_the_cache_gives_the_logits_of_the_whole_sequence(settings, prompt):
+    model, cache = alone(settings), KVCache()
+    cached = [model(tokens, cache=cache) for tokens in TOKENS.split([prompt] + [1] * (31 - prompt), dim=1)]
+    torch.testing.assert_close(torch.stack(cached, dim=1), model(TOKENS)[:, prompt - 1 :])
 
 
 def test_greedy_text_is_that_of_transformers():
@@ -26,6 +29,7 @@ def test_greedy_text_is_that_of_transformers():
     prompt = TOKENS[0].tolist()
     assert list(sample(model, prompt, 20, temperature=0)) == expected
     assert list(sample(model, prompt, 20, top_p=0)) == expected
+    assert list(islice(sample(model, prompt, 10**15, temperature=1e-50), 20)) == expected
     assert list(sample(model, prompt, 20, seed=1)) == list(sample(model, prompt, 20, seed=1)) != expected
 
 
