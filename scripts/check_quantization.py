@@ -3,7 +3,8 @@
     python scripts/check_quantization.py [--model MODEL] [--text FILE]
 
 It downloads the model. The default text is Python's language reference, with a paragraph on each line. Of the distinct
-lines, the first fifth calibrates and the rest is held out. It fails if the default scheme loses 3% or more.
+lines, the first fifth calibrates and the rest is held out. It fails if any export loses 3% or more in
+transformers, or the default scheme does in the simulation.
 """
 
 import argparse
@@ -25,7 +26,6 @@ from mpcore.data import Loader
 from mpcore.quantization import Scheme, quantize
 from mpcore.training.inputs import Inputs
 
-CALIBRATION_SAMPLES = 8
 SETTINGS = "train: {seq_length: 512, eval_samples: 16, global_batch_size: 16, micro_batch_size: 2, compile: false}"
 
 
@@ -63,19 +63,21 @@ def main() -> None:
     arguments = parser.parse_args()
     reference = (" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n"))
     text = arguments.text.read_text() if arguments.text else "\n".join(reference)
-    rises = {}
+    failures = []
     with tempfile.TemporaryDirectory() as folder:
         config = prepare(arguments.model, text, Path(folder))
         original = their_perplexity(arguments.model, config)
         for weights, inputs in product(("channel", "tensor"), ("dynamic", "static")):
             scheme, output = Scheme(weights=weights, inputs=inputs), f"{folder}/{weights}-{inputs}"
-            report = quantize(config, output, scheme, CALIBRATION_SAMPLES)
+            report = quantize(config, output, scheme)
             pairs = (report.perplexity_before, report.perplexity_after), (original, their_perplexity(output, config))
             ours, theirs = (f"{before:.3f} to {after:.3f} ({after / before - 1:+.2%})" for before, after in pairs)
-            print(f"{weights}, {inputs}: {ours}; in transformers {theirs}", flush=True)
-            rises[scheme] = max(after / before - 1 for before, after in pairs)
-    if rises[Scheme()] >= 0.03:
-        sys.exit("In the default scheme, perplexity rose by 3% or more.")
+            tokens = report.calibration_tokens
+            print(f"{weights}, {inputs}, on {tokens:,} tokens: {ours}; in transformers {theirs}", flush=True)
+            if not all(after < 1.03 * before for before, after in (pairs if scheme == Scheme() else pairs[1:])):
+                failures.append(f"{weights}, {inputs}")
+    if failures:
+        sys.exit(f"Perplexity rose by 3% or more with {'; '.join(failures)}.")
 
 
 if __name__ == "__main__":

@@ -168,12 +168,17 @@ def _shard_boxes(config: ModelConfig, tp: int) -> dict[str, set[Box]]:
     return boxes
 
 
-@contextmanager
-def staged_folder(destination: str, stored: StoredModel, size: int) -> Iterator[Path]:
-    """A folder beside the destination, which takes its name once it is complete and durable."""
+def outside_source(destination: str, stored: StoredModel) -> Path:
     target = Path(os.path.realpath(destination))
     if target.is_relative_to(Path(stored.path).resolve()):
         raise CheckpointError(f"{destination} is inside the source, {stored.path}, which is never changed")
+    return target
+
+
+@contextmanager
+def staged_folder(destination: str, stored: StoredModel, size: int) -> Iterator[Path]:
+    """A folder beside the destination, which takes its name once it is complete and durable."""
+    target = outside_source(destination, stored)
     staged = target.with_name(f"{target.name}.partial-{uuid.uuid4().hex[:8]}")
     store = LocalStore(str(staged))
     try:

@@ -15,9 +15,10 @@ def amax(x: Tensor) -> Tensor:
     return torch.maximum(-low, high).float()
 
 
-def scale_of(amax: Tensor, dtype: torch.dtype = E4M3) -> Tensor:
-    """The scale that gives `amax` the largest code. It is positive for an all-zero tensor too."""
-    return amax.float().clamp(min=SMALLEST_AMAX) / torch.finfo(dtype).max
+def scale_of(amax: Tensor) -> Tensor:
+    """The scale that gives `amax` the largest E4M3 code. It is positive for an all-zero tensor too."""
+    # By a tensor: CUDA multiplies by a number's reciprocal, so its scales would not be the export's to the bit.
+    return amax.clamp(min=SMALLEST_AMAX) / torch.full_like(amax, torch.finfo(E4M3).max)
 
 
 def cast(x: Tensor, scale: Tensor, dtype: torch.dtype = E4M3) -> Tensor:

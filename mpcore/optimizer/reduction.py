@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mpcore.optimizer.bucket import Bucket
 from mpcore.parallel import Axis, ParallelState
-from mpcore.parallel.collectives import Pending, all_reduce
+from mpcore.parallel.collectives import Pending, all_reduce, packed_
 from mpcore.parallel.flat import Segment
 
 _OPEN_REDUCTIONS = 2  # enough to keep the links busy; on gloo each holds a second copy of its bucket
@@ -129,17 +129,15 @@ class ReplicaViews:
                     view.zero_()
         self.apply(all_reduce)
 
-    def apply(self, collective: Callable[[Tensor, Axis], Pending[Tensor]]) -> None:
+    def apply(self, collective: Callable[..., Pending[Tensor]]) -> None:
         """One packed, in-place collective for each axis."""
         for axis, members in self._groups:
             views = [view for _, view in members]
             if axis.name == "pp" and all(view.is_contiguous() for view in views):  # a tied table: too large to copy
                 for view in views:
                     collective(view, axis).wait()
-                continue
-            packed = collective(torch.cat([view.flatten() for view in views]), axis).wait()
-            for view, values in zip(views, packed.split([view.numel() for view in views]), strict=True):
-                view.copy_(values.view_as(view))
+            else:
+                packed_(partial(collective, axis=axis), views)
 
 
 def _counted_ranges(bucket: Bucket) -> list[Tensor]:

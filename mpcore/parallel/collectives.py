@@ -97,6 +97,13 @@ def exchange(sends: _Transfers, receives: _Transfers, axis: Axis) -> Pending[Non
     return _post(sends, receives, axis)
 
 
+def packed_(collective: Callable[[Tensor], Pending[Tensor]], tensors: Sequence[Tensor]) -> None:
+    """Runs one collective for all the tensors, and waits for it. In place."""
+    packed = collective(torch.cat([x.flatten() for x in tensors])).wait()
+    for x, values in zip(tensors, packed.split([x.numel() for x in tensors]), strict=True):
+        x.copy_(values.view_as(x))
+
+
 def _post(sends: _Transfers, receives: _Transfers, axis: Axis) -> Pending[None]:
     operations = [
         dist.P2POp(function, tensor, group=axis.group, group_peer=peer)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from mpcore.config import Config
 from mpcore.errors import ConfigError
 from mpcore.interop import StoredModel
-from mpcore.interop.conversion import check_destination
+from mpcore.interop.conversion import check_destination, outside_source
 from mpcore.models import DTYPES
 from mpcore.quantization.export import export_fp8, fp8_settings
 from mpcore.quantization.quantizer import CalibrationError, Quantizer
@@ -61,8 +61,10 @@ def start(config: Config, output: str, scheme: Scheme, samples: int, nproc: int 
 
 
 def _quantize_rank(output: str, scheme: Scheme, samples: int, config: Config, heartbeat: Heartbeat) -> None:
+    if first_rank := not dist.is_initialized() or dist.get_rank() == 0:
+        print(f"Calibrating on up to {samples} samples of {config.train.seq_length:,} tokens.", flush=True)
     report = quantize(config, output, scheme, samples, heartbeat)
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if first_rank:
         print(inert(f"{report}\nWrote {output}"))
 
 
@@ -70,9 +72,12 @@ def _checked(config: Config, output: str, scheme: Scheme, samples: int) -> Confi
     """The config to calibrate with. An FP8 run's own scales are made anew in each step, so it runs in bf16 here."""
     if samples < 1:
         raise ConfigError(f"calibration needs at least one sample, not {samples}")
-    check_destination(os.path.expanduser(output), export=True)  # noqa: PTH111 (pathlib would change a URL)
+    output = os.path.expanduser(output)  # noqa: PTH111 (pathlib would change a URL)
+    check_destination(output, export=True)
     commands.require_weights(config)
-    fp8_settings(_as_configured(Inputs.open(config), config), DTYPES[config.train.precision], scheme)
+    stored = _as_configured(Inputs.open(config), config)
+    outside_source(output, stored)
+    fp8_settings(stored, DTYPES[config.train.precision], scheme)
     if config.train.precision != "fp8":
         return config
     return config.model_copy(update={"train": config.train.model_copy(update={"precision": "bf16"})})

@@ -110,9 +110,7 @@ def export_fp8(
             LocalStore(str(folder)).write(name, [content])
         notes = write_side_files(model, settings, folder)
         staging.close()
-        if model.config.moe and quantizer.scheme.inputs == "static":
-            notes.append("transformers does not round experts' inputs, and lists their input_scale as unexpected.")
-        return notes
+        return notes + (quantizer.scheme.notes_on_experts() if model.config.moe else [])
 
     with Group() as ranks, ExitStack() as staging:
         folder = ranks.on_first(stage)

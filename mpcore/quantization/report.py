@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-_MOST_EXPERTS_SHOWN = 16
+_MOST_EXPERTS_SHOWN, _MOST_IDLE_SHOWN = 16, 64
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class Report:
             shown = " ".join(map(str, counts)) if few else f"from {min(counts)} to {max(counts)}"
             lines.append(f"Tokens for each expert of layer {layer}: {shown}")
         if idle := self.idle_experts:
-            lines.append(f"No token reached these, so they take their layer's largest input amax: {', '.join(idle)}")
+            more = len(idle) - _MOST_IDLE_SHOWN
+            names = ", ".join(idle[:_MOST_IDLE_SHOWN]) + f" and {more:,} more" * (more > 0)
+            lines.append(f"No token reached these, so they take their layer's largest input amax: {names}")
         before, after = self.perplexity_before, self.perplexity_after
         data = "data.valid" if self.held_out else "the calibration samples (data.valid is not set)"
         lines.append(f"Perplexity on {data}: {before:.4f} before, {after:.4f} in FP8 ({after / before - 1:+.2%})")

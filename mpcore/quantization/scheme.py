@@ -13,6 +13,17 @@ class Scheme(Section):
     inputs: Literal["dynamic", "static"] = "dynamic"
     """A scale that each token gets as it passes, or a calibrated one for each layer."""
 
+    def notes_on_experts(self) -> list[str]:
+        notes = []
+        if self.inputs == "static":
+            notes.append("transformers does not round experts' inputs, and lists their input_scale as unexpected.")
+        if (self.weights == "tensor") != (self.inputs == "static"):
+            notes.append(
+                "vLLM cannot load these experts: it takes channel weights with dynamic inputs, "
+                "or tensor weights with static inputs."
+            )
+        return notes
+
     def quantization_config(self) -> dict[str, Any]:
         fp8 = {"type": "float", "num_bits": 8, "symmetric": True}
         dynamic = self.inputs == "dynamic"

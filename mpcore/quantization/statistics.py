@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from mpcore.dist_checkpointing import ShardedTensor
 from mpcore.parallel import Axis
-from mpcore.parallel.collectives import all_reduce
+from mpcore.parallel.collectives import all_reduce, packed_
 
 
 class Statistic(NamedTuple):
@@ -37,6 +37,4 @@ def reduce_(statistics: Iterable[Statistic], op: dist.ReduceOp.RedOpType) -> Non
             if axis.size > 1:
                 by_axis[axis].append(statistic.values)
     for axis, vectors in by_axis.items():
-        packed = all_reduce(torch.cat(vectors), axis, op).wait()
-        for vector, reduced in zip(vectors, packed.split([len(vector) for vector in vectors]), strict=True):
-            vector.copy_(reduced)
+        packed_(partial(all_reduce, axis=axis, op=op), vectors)

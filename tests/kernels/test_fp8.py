@@ -51,8 +51,8 @@ def test_the_cast_saturates_and_zeros_have_a_scale(dtype):
     limit = torch.finfo(dtype).max
     codes = fp8.cast(torch.tensor([1e30, -math.inf, 3.0]), torch.tensor(2.0), dtype)
     assert codes.float().tolist() == [limit, -limit, 1.5]
-    assert fp8.scale_of(torch.tensor(limit * 3), dtype) == 3
-    assert fp8.scale_of(fp8.amax(torch.zeros(3)), dtype) > 0
+    assert fp8.scale_of(torch.tensor(448.0 * 3)) == 3
+    assert fp8.scale_of(fp8.amax(torch.zeros(3))) > 0
 
 
 @both_formats

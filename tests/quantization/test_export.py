@@ -28,7 +28,8 @@ SCHEMES = [Scheme(weights=w, inputs=i) for w, i in product(("channel", "tensor")
 
 
 def export(name, destination, scheme, text=TEXT, dtype=torch.float32, **layout):
-    quantizer = calibrated(load(name, dtype, **layout), scheme, text)
+    """One process runs on the CPU, as transformers does here."""
+    quantizer = calibrated(load(name, dtype, **layout or {"device": "cpu"}), scheme, text)
     export_fp8(open_model(name), quantizer, str(destination))
     return quantizer
 
@@ -63,6 +64,13 @@ def test_of_static_experts_transformers_leaves_only_the_input_scales_unused(tmp_
     quantizer.round_weights()
     with quantizer.rounding_inputs(experts=False):
         assert_most_rows_match(theirs(TEXT).logits, quantizer.model(TEXT))
+
+
+def test_experts_in_a_scheme_that_vllm_refuses_are_reported(tmp_path):
+    source = save_random(tmp_path / "in", EXPERTS | {"num_layers": 1})
+    for scheme, refused in zip(SCHEMES, [False, True, True, False], strict=True):
+        notes = export_fp8(open_model(source), calibrated(load(source), scheme), str(tmp_path / str(scheme)))
+        assert any("vLLM cannot load" in note for note in notes) == refused
 
 
 def test_each_experts_inputs_are_simulated_with_its_own_exported_scale(tmp_path):
@@ -183,6 +191,9 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
         attempt(save_random(tmp_path / "gpt2", GPT2 | BYTES))
     with pytest.raises(CheckpointError, match="already exists"):
         attempt(dense, output=tmp_path)
+    with pytest.raises(CheckpointError, match="inside the source"), mock.patch.object(Quantizer, "calibrating") as run:
+        attempt(dense, output=f"{dense}/fp8")
+    assert not run.called
     with pytest.raises(ConfigError, match="no weights"):
         attempt(dense, init_from=None)
     weights = dc.load_plain_tensors(dense) | {"final_norm.weight": torch.full((35,), torch.nan)}
