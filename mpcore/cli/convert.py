@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from mpcore.errors import ConfigError
 from mpcore.terminal import inert
 
 
@@ -32,11 +33,15 @@ def convert(
     from rich import progress
     from rich.console import Console
 
-    from mpcore import interop
     from mpcore.config import ModelConfig, read_settings
 
+    if config and not (settings := read_settings(config).get("model")):
+        raise ConfigError(f"{config} has no `model` section")
+    model = ModelConfig.parse(settings) if config else None
+
+    from mpcore import interop  # only now, so that a mistake in the config is reported at once
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
-    model = ModelConfig.parse(read_settings(config).get("model") or {}) if config else None
     layout = {axis: size for axis, size in {"tp": tp, "pp": pp, "ep": ep, "dp": dp}.items() if size}
     console = Console(stderr=True)
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()

@@ -12,7 +12,6 @@ from mpcore.interop.hf_families import FAMILIES, Family
 Settings = Mapping[str, Any]
 
 _SUPPORTED = {
-    "quantization_config": (),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
@@ -41,6 +40,8 @@ def family_of(settings: Settings) -> Family:
 
 def read_config(settings: Settings) -> ModelConfig:
     family = family_of(settings)
+    if settings.get("quantization_config") is not None:
+        raise ConfigError("mpcore cannot honour a quantization_config; give the model that was quantised")
     refuse_unsupported(settings, _SUPPORTED | {family.settings["activation"][0]: tuple(family.activations)})
     if "moe.num_experts" in family.settings:
         settings = _with_experts_checked(settings)

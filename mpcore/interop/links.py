@@ -1,5 +1,6 @@
 """One table of shared boxes maps another format's tensors to ours, and read backwards it maps ours to theirs."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -74,7 +75,7 @@ class Linked(Source):
         return torch.float32 if others else first
 
     def _gather(self, links: Sequence[Link], offset: Sequence[int], out: Tensor) -> None:
-        for target, origin, transposed in links:
+        for target, origin, transposed in _across_rows(links, offset, out):
             part, skipped = out, []
             for axis, (at, start, size) in enumerate(zip(offset, target.offset, target.shape, strict=True)):
                 low, high = max(at, start), min(at + out.shape[axis], start + size)
@@ -108,7 +109,19 @@ def _by_target(links: Iterable[Link]) -> dict[str, list[Link]]:
     groups = defaultdict(list)
     for link in links:
         groups[link.target.key].append(link)
-    return dict(groups)
+    return {key: sorted(own, key=_end_row) for key, own in groups.items()}
+
+
+def _end_row(link: Link) -> int:
+    return sum(link.target.offset[:1] + link.target.shape[:1])
+
+
+def _across_rows(links: Sequence[Link], offset: Sequence[int], out: Tensor) -> Sequence[Link]:
+    """Those that a box meets along the first axis, where they form a grid. A stack of experts has thousands."""
+    if len(links) == 1:
+        return links
+    stop = bisect_left(links, offset[0] + len(out), key=lambda link: link.target.offset[0])
+    return links[bisect_right(links, offset[0], key=_end_row) : stop]
 
 
 def check_shapes(name: str, stored: Mapping[str, TensorInfo], expected: Mapping[str, Shape]) -> None:
