@@ -27,7 +27,7 @@ def kept_for_backward(job):
 @pytest.mark.parametrize("cp", [2, 4])
 def test_saved_activations_fall_as_1_over_cp(ranks, cp):
     job = Job(WIDE, batch=2, length=64, dtype=torch.bfloat16)
-    alone = kept_for_backward(job)
+    alone, *_ = ranks(cp, kept_for_backward, job)  # on the same kind of device
     assert ranks(cp, kept_for_backward, replace(job, layout={"cp": cp})) == [pytest.approx(alone / cp, rel=0.01)] * cp
 
 
