@@ -1,9 +1,13 @@
 """The arguments of the commands that take a config."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from mpcore.config import Config
 
 ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The run's YAML file.")]
 Overrides = Annotated[
@@ -17,3 +21,13 @@ TargetDevice = Annotated[
     str | None,
     typer.Option(help="The device that the job is meant for, such as h100: `parallel: auto` is planned for it."),
 ]
+
+
+def load_run(config: Path, overrides: list[str] | None, nproc: int | None) -> "Config":
+    """Call it before importing torch, so that a mistake is reported at once."""
+    from mpcore.training.settings import load_config
+
+    settings = load_config(config, overrides or ())
+    if not {"RANK", "SLURM_STEP_NUM_TASKS"} & os.environ.keys():  # under a launcher, --nproc may be one host's ranks
+        settings.parallel.check(settings.model, nproc)
+    return settings

@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from mpcore.terminal import inert
+
 
 def preprocess(
     inputs: Annotated[
@@ -26,7 +28,7 @@ def preprocess(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     files, passed_over = find_files(inputs)
     if passed_over:
-        print(f"Passing over {len(passed_over):,} file(s) that are not corpus text, such as {passed_over[0]}.")
+        print(inert(f"Passing over {len(passed_over):,} file(s) that are not corpus text, such as {passed_over[0]}."))
     loaded = load_tokenizer(tokenizer)
     console = Console(stderr=True)
     with progress.Progress(
@@ -51,4 +53,5 @@ def preprocess(
         )
     skipped = f", skipping {summary.empty_documents:,} empty" if summary.empty_documents else ""
     print(f"Read {summary.documents:,} document(s) from {len(files):,} file(s){skipped}.")
-    print(f"Wrote {summary.tokens:,} tokens to {summary.prefix}.bin. Train on them with data.train={summary.prefix}")
+    prefix = inert(summary.prefix)
+    print(f"Wrote {summary.tokens:,} tokens to {prefix}.bin. Train on them with data.train={prefix}")

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from mpcore.cli.options import ConfigFile, Overrides, Ranks, TargetDevice
+from mpcore.cli.options import ConfigFile, Overrides, Ranks, TargetDevice, load_run
 from mpcore.errors import ConfigError
 
 DryRun = Annotated[
@@ -19,13 +19,13 @@ def train(
     device: TargetDevice = None,
 ) -> None:
     """Train, or resume if the run has a checkpoint."""
-    from mpcore.training.settings import load_config
+    from mpcore.config.device import parse_device
 
     if device and not dry_run:
         raise ConfigError("--device is for --dry-run; a real run uses the GPUs that it can see")
-    settings = load_config(config, overrides or ())
-
-    # The rest is imported only now, so that a mistake in the config is reported at once.
+    if device:
+        parse_device(device)
+    settings = load_run(config, overrides, nproc)
     if not dry_run:
         from mpcore.training import commands
 

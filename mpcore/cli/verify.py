@@ -40,4 +40,4 @@ def verify(
         print(inert(problem))
     if problems:
         raise CheckpointError(f"{failure}: see the {len(problems):,} line(s) above")
-    print(success)
+    print(inert(success))

@@ -3,8 +3,7 @@
 from mpcore.config.files import read_settings, write_config
 from mpcore.config.layout import ParallelConfig
 from mpcore.config.model import ModelConfig, MoEConfig, RopeScaling
-from mpcore.config.monitor import MonitorConfig
-from mpcore.config.run import CheckpointConfig, Config, DataConfig, OptimizerConfig, TrainConfig
+from mpcore.config.run import CheckpointConfig, Config, DataConfig, MonitorConfig, OptimizerConfig, TrainConfig
 
 __all__ = [
     "CheckpointConfig",

@@ -6,7 +6,6 @@ from pydantic import Field, ValidationError, WrapValidator, model_validator
 
 from mpcore.config.layout import ParallelConfig
 from mpcore.config.model import ModelConfig
-from mpcore.config.monitor import MonitorConfig
 from mpcore.config.section import Count, Fraction, Location, NonNegative, Positive, Section, Text, Whole
 
 Recompute = Literal["none", "selective", "full"]
@@ -47,7 +46,7 @@ class TrainConfig(Section):
     init_from: Location | None = None
     resume_from: Location | None = None
     max_skipped_steps: Count = 10
-    timeout_s: Positive = 600.0
+    timeout_s: Annotated[Positive, Field(le=1e8)] = 600.0  # ten times it must fit gloo's clock
     time_limit_s: Positive | None = None
 
 
@@ -89,6 +88,13 @@ class CheckpointConfig(Section):
     format: Literal["zarr", "torch"] = "zarr"
 
 
+class MonitorConfig(Section):
+    tensorboard: bool = False
+    wandb_project: Text | None = None
+    profile_steps: tuple[Count, ...] = ()
+    memory_snapshot_steps: tuple[Count, ...] = ()
+
+
 class Config(Section):
     output_dir: Location
     model: ModelConfig
@@ -101,6 +107,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if "://" in self.output_dir:
+            raise ValueError("output_dir is a folder; to keep the checkpoints at a URL, set checkpoint.dir")
         self.parallel.check(self.model)
         self.model.check_sequence_length(self.train.seq_length)
         return self

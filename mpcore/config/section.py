@@ -3,7 +3,7 @@
 import difflib
 import os
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -45,8 +45,21 @@ class Section(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            details = [detail for detail in error.errors() if detail["type"] != "default_factory_not_called"]
-            raise ConfigError("\n".join(_explain(detail, list(cls.dotted_keys())) for detail in details)) from None
+            raise ConfigError(cls._mistakes(error.errors())) from None
+
+    @classmethod
+    def check_given(cls, values: Any) -> None:
+        """For values that will be completed later: refuses unknown keys, and values that are wrong by themselves."""
+        try:
+            cls.model_validate(values)
+        except ValidationError as error:
+            if mistakes := cls._mistakes(d for d in error.errors() if d["type"] not in ("missing", "value_error")):
+                raise ConfigError(mistakes) from None
+
+    @classmethod
+    def _mistakes(cls, details: Iterable[ErrorDetails]) -> str:
+        known = list(cls.dotted_keys())
+        return "\n".join(_explain(each, known) for each in details if each["type"] != "default_factory_not_called")
 
     @classmethod
     def dotted_keys(cls) -> Iterator[str]:
@@ -68,5 +81,7 @@ def _explain(detail: ErrorDetails, known: list[str]) -> str:
         return f"{key}: required"
     if detail["type"] == "model_type":
         message = "expected keys with values"
+    if detail["type"] == "tuple_type":
+        message = "expected a list in brackets"
     given = "" if isinstance(detail["input"], Mapping) else f" (got {reprlib.repr(detail['input'])})"
     return f"{key}: {message}{given}" if key else message

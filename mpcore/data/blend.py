@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mpcore.data.indexed import as_prefix
+from mpcore.data.indexed import DEMO, source_name
 from mpcore.data.order import shuffle
-from mpcore.data.sources import DEMO, DemoSource, FileSource, Source
+from mpcore.data.sources import DemoSource, FileSource, Source
 from mpcore.data.tokenizer import ByteTokenizer, Tokenizer
 from mpcore.errors import DataError
 
@@ -158,7 +158,7 @@ def _shares(weights: Mapping[str, float]) -> dict[str, float]:
     for name, weight in weights.items():
         if not 0 <= weight < math.inf:
             raise DataError(f"The weight of {name} is {weight}, and must be a finite number, 0 or more.")
-        if (prefix := as_prefix(name)) in by_prefix:
+        if (prefix := source_name(name)) in by_prefix:
             raise DataError(f"The blend lists {prefix} twice.")
         by_prefix[prefix] = weight
     if not (total := math.fsum(by_prefix.values())):

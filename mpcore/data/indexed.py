@@ -10,6 +10,7 @@ import numpy as np
 from mpcore.data.hub import typed_path
 from mpcore.errors import DataError
 
+DEMO = "demo"
 MAGIC = b"MMIDIDX\0\0"
 VERSION = 1
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, documents + 1
@@ -18,9 +19,15 @@ CHECKED_SEQUENCES = 32
 
 
 def as_prefix(path: str) -> str:
-    """One spelling for `corpus`, `./corpus.bin` and `corpus.idx`."""
+    """One spelling for `corpus`, `./corpus.bin` and `corpus.idx`. Files that are named demo are `./demo`."""
     prefix = str(typed_path(path))
-    return prefix[:-4] if prefix.endswith((".bin", ".idx")) and not Path(f"{prefix}.idx").exists() else prefix
+    if prefix.endswith((".bin", ".idx")) and not Path(f"{prefix}.idx").exists():
+        prefix = prefix[:-4]
+    return f"./{DEMO}" if prefix == DEMO else prefix
+
+
+def source_name(name: str) -> str:
+    return name if name == DEMO else as_prefix(name)
 
 
 def token_type(vocab_size: int) -> np.dtype:

@@ -9,15 +9,15 @@ import numpy as np
 
 from mpcore.data.blend import Blend
 from mpcore.data.order import interleave
+from mpcore.labels import IGNORED
 
-IGNORED_LABEL = -100
 PREFETCHED_BATCHES = 2
 
 
 @dataclass(frozen=True)
 class Batch:
     tokens: np.ndarray  # int64 [rows, seq_length]
-    labels: np.ndarray  # the tokens one place on; IGNORED_LABEL in filler rows
+    labels: np.ndarray  # the tokens one place on; IGNORED in filler rows
     sample_ids: np.ndarray  # int64 [rows]: the position in the whole run's stream; -1 in filler rows
     state: dict[str, Any]  # the blend's, after this batch
     document_starts: np.ndarray | None  # bool, like the tokens; None unless the blend masks documents
@@ -71,7 +71,7 @@ class Loader:
         self._position += count
         return Batch(
             tokens=self._fill(samples[:, :-1], 0),
-            labels=self._fill(samples[:, 1:], IGNORED_LABEL),
+            labels=self._fill(samples[:, 1:], IGNORED),
             sample_ids=self._fill(sample_ids, -1),
             state=self._blend.state_dict(self._drawn),
             document_starts=self._fill(self._blend.document_starts(*own), 0) if self._blend.document_mask else None,

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from mpcore.data.indexed import as_prefix
-from mpcore.data.sources import DEMO, FileSource
+from mpcore.data.indexed import DEMO, source_name
+from mpcore.data.sources import FileSource
 from mpcore.data.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 from mpcore.errors import DataError
 
@@ -25,10 +25,10 @@ def write_record(file: BinaryIO, tokenizer: Tokenizer, data_fingerprint: str) ->
 
 def resolve_tokenizer(setting: str | None, inherited: Tokenizer | None, names: Iterable[str]) -> Tokenizer | None:
     """The first known of `data.tokenizer`, that of `train.init_from` and the sources' own, which must all agree."""
-    prefixes = [as_prefix(name) for name in names]
+    prefixes = [source_name(name) for name in names]
     known = {"data.tokenizer": load_tokenizer(setting)} if setting else {}
     if inherited:
-        known["train.init_from"] = inherited
+        known["the checkpoint or train.init_from"] = inherited
     known |= _recorded_tokenizers(prefixes)
     if not known:
         return ByteTokenizer() if DEMO in prefixes else None

@@ -8,11 +8,10 @@ from typing import Protocol
 
 import numpy as np
 
-from mpcore.data.indexed import document_starts, read_token_type
+from mpcore.data.indexed import DEMO, document_starts, read_token_type
 from mpcore.data.tokenizer import Tokenizer
 from mpcore.errors import DataError
 
-DEMO = "demo"
 DEMO_HOLDS_OUT_EVERY = 16
 FINGERPRINT_WINDOWS = 32
 FINGERPRINT_WINDOW_TOKENS = 2048

@@ -9,6 +9,7 @@ from mpcore.interop import open_model
 from mpcore.models import GPT
 from mpcore.planner import check_fits
 from mpcore.planner.devices import detect
+from mpcore.terminal import inert
 from mpcore.training.assembly import place_model
 from mpcore.training.evaluation import validate
 from mpcore.training.inputs import Inputs
@@ -38,8 +39,10 @@ def require_weights(config: Config) -> None:
 
 def check_and_launch(function: RankFunction, config: Config, nproc: int | None, training: bool) -> int:
     job = find_job(config, nproc)
-    check_fits(config, job.world_size, detect(job.device, job.local_ranks), training)
-    if not job.joined and job.world_size > 1:
+    starts_ranks = not job.joined and job.world_size > 1
+    if starts_ranks or not config.parallel.auto:  # a rank is about to plan anyway
+        check_fits(config, job.world_size, detect(job.device, job.local_ranks), training)
+    if starts_ranks:
         inputs = Inputs.open(config)
         if training:
             inputs.training_data(config)
@@ -65,6 +68,6 @@ def _evaluate_rank(config: Config, heartbeat: Heartbeat) -> None:
     with heartbeat.watched():
         loss, by_source = validate(model, inputs.valid, config.train)
     if model.state.world.rank == 0:
-        print(*inputs.origin.notes, f"Weights: {inputs.origin.name}", sep="\n")
+        print(inert("\n".join([*inputs.origin.notes, f"Weights: {inputs.origin.name}"])))
         for name, value in (by_source | ({"all": loss} if len(by_source) > 1 else {})).items():
-            print(f"{name}: loss {value:.6f}, perplexity {math.exp(min(value, 700)):.4f}")
+            print(f"{inert(name)}: loss {value:.6f}, perplexity {math.exp(min(value, 700)):.4f}")

@@ -2,10 +2,14 @@
 
 import logging
 import math
+import os
 import statistics
+import sys
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -21,10 +25,11 @@ _MOST_SOURCES_SHOWN = 20
 
 
 class Display(logging.Handler):
-    """Also shows what the toolkit logs. Users' text is never read as markup."""
+    """Also shows what the toolkit logs. Users' text is never read as markup. A failing output raises nothing."""
 
     def __init__(self, quiet: bool) -> None:
         super().__init__()
+        self.reader_gone = False
         self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._live = Live(console=self._console, transient=True, auto_refresh=False, redirect_stderr=False)
         self._step_times: deque[float] = deque(maxlen=50)
@@ -34,14 +39,21 @@ class Display(logging.Handler):
         self._logger.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._console.print(inert(record.getMessage()), style="yellow" if record.levelno >= logging.WARNING else None)
+        with self._output():
+            style = "yellow" if record.levelno >= logging.WARNING else None
+            self._console.print(inert(record.getMessage()), style=style)
 
     def summary(self, rows: Mapping[str, list[str]]) -> None:
-        for title, lines in rows.items():
-            for index, line in enumerate(lines):
-                self._console.print(Text.assemble((f"{'' if index else title:<12}", "bold"), inert(line)))
+        with self._output():
+            for title, lines in rows.items():
+                for index, line in enumerate(lines):
+                    self._console.print(Text.assemble((f"{'' if index else title:<12}", "bold"), inert(line)))
 
     def step(self, metrics: Mapping[str, Any], total: int, last: bool) -> None:
+        with self._output():
+            self._show_step(metrics, total, last)
+
+    def _show_step(self, metrics: Mapping[str, Any], total: int, last: bool) -> None:
         step = metrics["step"]
         self._step_times.append(metrics["step_time_s"])
         seconds = round(statistics.median(self._step_times) * (total - step))
@@ -62,9 +74,21 @@ class Display(logging.Handler):
             self._live.update(row, refresh=True)
 
     def close(self) -> None:
-        self._live.stop()
+        with self._output():
+            self._live.stop()
         self._logger.removeHandler(self)
         super().close()
+
+    @contextmanager
+    def _output(self) -> Iterator[None]:
+        """Ctrl-C also ends the `tee` of `train | tee log`, and that must not cost the last save."""
+        try:
+            yield
+        except (OSError, SystemExit) as error:  # rich turns a broken pipe into SystemExit
+            self.reader_gone |= isinstance(error, SystemExit | BrokenPipeError)
+            self._console.quiet = True
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())  # or Python's last flush would fail the job
 
 
 def _validation(metrics: Mapping[str, Any]) -> str:

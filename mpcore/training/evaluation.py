@@ -9,7 +9,7 @@ import torch
 from mpcore.config import TrainConfig
 from mpcore.data import Blend, Loader
 from mpcore.models import GPT
-from mpcore.pipeline import forward_backward
+from mpcore.training.batches import run_batch
 
 
 class Validation(NamedTuple):
@@ -34,10 +34,5 @@ def _mean_loss(model: GPT, blend: Blend, config: TrainConfig) -> float:
     size, total = min(config.global_batch_size, samples), 0.0
     with closing(Loader(blend, size, dp_rank=dp.rank, dp_size=dp.size, limit=samples)) as loader:
         for index, batch in enumerate(loader):
-            tokens, labels = torch.from_numpy(batch.tokens), torch.from_numpy(batch.labels)
-            starts = None if batch.document_starts is None else torch.from_numpy(batch.document_starts)
-            loss = forward_backward(
-                model, tokens, labels, micro_batch_size=config.micro_batch_size, document_starts=starts, equal_rows=True
-            )
-            total += loss.item() * min(size, samples - index * size)
+            total += run_batch(model, batch, config.micro_batch_size).item() * min(size, samples - index * size)
     return total / samples

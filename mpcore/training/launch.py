@@ -1,7 +1,9 @@
 """Runs a function on every rank: those of the torchrun or srun job that this process is in, or local ones."""
 
+import gc
 import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -50,17 +53,20 @@ def find_job(config: Config, nproc: int | None) -> Job:
             raise ConfigError(f"--nproc {nproc} contradicts the {world_size} ranks that the launcher started")
     else:
         world_size = local_ranks = nproc or gpus or config.parallel.least_ranks
-    if 0 < gpus < local_ranks:
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    # A launcher may show each rank only its own GPU, and call it 0.
+    if 0 < gpus <= (local_rank if joined else local_ranks - 1):
         raise ConfigError(
             f"{local_ranks} ranks on this machine need a GPU each, and it has {gpus}; "
             "to run them on the CPU, set CUDA_VISIBLE_DEVICES to nothing"
         )
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpus else torch.device("cpu")
+    device = torch.device("cuda", local_rank) if gpus else torch.device("cpu")
     return Job(world_size, local_ranks, device, joined)
 
 
 def launch(function: RankFunction, config: Config, job: Job) -> int:
     """Returns the exit status. A failure has been reported by then, once."""
+    _allow_all_open_files()
     if job.joined:
         _run_rank(function, config, _fresh_store(config.train.timeout_s))
     elif job.world_size == 1:
@@ -157,6 +163,7 @@ def _local_rank(function: RankFunction, config: Config, rank: int, world_size: i
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // world_size, 1))
     _run_rank(function, config, dist.FileStore(store))
+    gc.freeze()  # for a quick exit, as in the command line's own process
 
 
 def _end_with_launcher() -> None:
@@ -178,11 +185,15 @@ def _adopt_slurm_step() -> None:
         env["MASTER_ADDR"] = hosts.split()[0]
     env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000))
     env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])
-    if torch.cuda.device_count() == 1:  # Slurm has bound each task to its own GPU
-        env["LOCAL_RANK"] = "0"
-    else:
-        per_host = int(env["WORLD_SIZE"]) // int(env["SLURM_STEP_NUM_NODES"])
-        env.update(LOCAL_RANK=env["SLURM_LOCALID"], LOCAL_WORLD_SIZE=str(per_host))
+    env["LOCAL_WORLD_SIZE"] = str(int(env["WORLD_SIZE"]) // int(env["SLURM_STEP_NUM_NODES"]))
+    env["LOCAL_RANK"] = "0" if torch.cuda.device_count() == 1 else env["SLURM_LOCALID"]  # each may see only its own
+
+
+def _allow_all_open_files() -> None:
+    """Each gloo group has a socket to every rank, so the usual limit of 1,024 ends at about 300 ranks."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _fresh_store(timeout_s: float) -> dist.Store:

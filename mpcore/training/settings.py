@@ -22,11 +22,13 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     if not (isinstance(train, dict) and isinstance(own, dict) and (train.get("init_from") or train.get("resume_from"))):
         return Config.parse(settings)
 
-    from mpcore.interop import ArchitectureUnknown
-
-    # With a stand-in model, every other mistake is reported before anything is downloaded.
+    # Mistakes are reported before torch is imported and before anything is downloaded.
+    Config.check_given(settings)
     stand_in = {"num_layers": 1, "hidden_size": 2, "num_attention_heads": 1, "vocab_size": 1}
     rest = Config.parse(settings | {"model": stand_in, "parallel": None})
+
+    from mpcore.interop import ArchitectureUnknown
+
     try:
         origin = open_origin(rest.train, rest.checkpoint_dir, None)
     except ArchitectureUnknown:
@@ -56,7 +58,7 @@ def open_origin(train: TrainConfig, checkpoint_dir: str, model: ModelConfig | No
             if train.resume_from not in (None, began_from):
                 raise ConfigError(
                     f"train.resume_from cannot apply, since this run has its own checkpoint in {checkpoint_dir}. "
-                    "Use a new output_dir to roll back or branch, or leave the key out to go on."
+                    "Use a new output_dir (and checkpoint.dir) to roll back or branch, or leave the key out to go on."
                 )
             return Origin(stored, resuming=True)
     name = train.resume_from or train.init_from

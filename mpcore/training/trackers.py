@@ -37,7 +37,7 @@ class Trackers:
             self._active["Weights & Biases"] = _WeightsAndBiases(config, folder, step)
 
     def log(self, metrics: Mapping[str, Any], flush: bool) -> None:
-        """`flush` before a save, since a resume will not come back to these steps."""
+        """`flush` before a save, since a resume will not come back to these steps, and where the run may diverge."""
         self._call("log", metrics, flush)
 
     def close(self) -> None:

@@ -14,8 +14,8 @@ from mpcore.data import Batch, Loader
 from mpcore.errors import DivergedError
 from mpcore.optimizer import learning_rate
 from mpcore.parallel.collectives import all_reduce
-from mpcore.pipeline import forward_backward
 from mpcore.training.assembly import parallelize
+from mpcore.training.batches import on_device, run_batch
 from mpcore.training.display import Display
 from mpcore.training.evaluation import validate
 from mpcore.training.hardware import peak_flops, peak_memory_bytes
@@ -96,8 +96,10 @@ class Trainer:
                 saving = self._due(self.config.checkpoint.every, last)
                 if folder:
                     folder.append(metrics, durable=saving)
-                    trackers.log(metrics, flush=saving)
+                    trackers.log(metrics, flush=saving or metrics["skipped"])
                     display.step(metrics, train.steps, last)
+                if display.reader_gone:
+                    stops.reason = stops.reason or "a closed output"
                 self._count_skips(metrics["skipped"])
                 persistence.check()
                 if saving:
@@ -108,19 +110,9 @@ class Trainer:
         train, state = self.config.train, self.state
         self.step += 1
         lr = learning_rate(self.config.optimizer, self.step, train.steps)
-        tokens, labels, ids = (self._on_device(rows) for rows in (batch.tokens, batch.labels, batch.sample_ids))
-        loss = forward_backward(
-            self.model,
-            tokens,
-            labels,
-            self.optimizer,
-            micro_batch_size=train.micro_batch_size,
-            sample_ids=ids,
-            document_starts=None if batch.document_starts is None else self._on_device(batch.document_starts),
-            equal_rows=True,
-        )
+        loss = run_batch(self.model, batch, train.micro_batch_size, self.optimizer)
         # Before the update, so that on NCCL it does not queue behind the all-gathers of the new weights.
-        mine = self._on_device([stops.requested(), peak_memory_bytes(state.device)])
+        mine = on_device([stops.requested(), peak_memory_bytes(state.device)], state.device)
         worst = all_reduce(mine, state.world, dist.ReduceOp.MAX).wait()
         load = self.model.balance.load() if self.model.balance else None
         norm = self.optimizer.step(lr)
@@ -142,10 +134,6 @@ class Trainer:
             "skipped": not math.isfinite(norm_value),
             **(load.metrics() if load else {}),
         }, bool(stop)
-
-    def _on_device(self, values: Any) -> torch.Tensor:
-        tensor, device = torch.as_tensor(values), self.state.device
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
     def _count_skips(self, skipped: bool) -> None:
         self._skipped = self._skipped + 1 if skipped else 0

@@ -2,17 +2,19 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import psutil
 import pytest
 
 from mpcore import dist_checkpointing as dc
+from mpcore.errors import ConfigError
+from mpcore.training.launch import find_job
 from tests.cli.test_train import ENDLESS, ON_CPU, TRAIN
-from tests.training.runs import CONFIG, metrics
+from tests.training.runs import CONFIG, config_for, metrics
 
 
 def wait_until(condition):
@@ -22,21 +24,20 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def test_torchrun_goes_on_with_fewer_hosts_and_its_own_end_saves(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        endpoint = f"127.0.0.1:{free.getsockname()[1]}"
+def test_torchrun_goes_on_with_fewer_hosts_and_its_own_end_saves(tmp_path, port):
     log, run, started = tmp_path / "log", tmp_path / "run", []
 
     def host(first):
         rendezvous = f"is_host={int(first)},last_call_timeout=2,keep_alive_interval=1"
         command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2", "--max-restarts=3"]
-        command += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}"]
-        command += [f"--rdzv-conf={rendezvous}", *TRAIN, *ENDLESS, "checkpoint.every=20", f"output_dir={run}"]
+        command += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
+        command += [f"--rdzv-conf={rendezvous}", *TRAIN, *ENDLESS, "checkpoint.every=5", f"output_dir={run}"]
         with log.open("a") as file:
             started.append(psutil.Popen(command, env=ON_CPU, stdout=file, stderr=file))
         return started[-1]
 
     def saved_under(layout, since=0):
+        assert first.poll() is None
         return "Saved" in log.read_text()[since:].partition(layout)[2]
 
     try:
@@ -67,6 +68,16 @@ def test_sigterm_to_torchrun_saves(tmp_path):
         torchrun.terminate()
         assert "on SIGTERM" in torchrun.stdout.read()
     assert dc.find_latest(tmp_path).endswith(f"step_{metrics(tmp_path)[-1]['step']:08d}")
+
+
+@pytest.mark.parametrize(("visible", "index"), [(1, 0), (8, 5), (4, None)])
+def test_an_srun_task_finds_its_gpu_and_its_share_of_the_host(monkeypatch, visible, index):
+    step = {"STEP_NUM_TASKS": "16", "STEP_NUM_NODES": "2", "JOB_ID": "7", "PROCID": "13", "LOCALID": "5"}
+    monkeypatch.setattr(os, "environ", {f"SLURM_{key}": value for key, value in step.items()} | {"MASTER_ADDR": "a"})
+    monkeypatch.setattr("torch.cuda.device_count", lambda: visible)
+    with nullcontext() if index is not None else pytest.raises(ConfigError, match="need a GPU each"):
+        job = find_job(config_for("run"), None)
+        assert (job.world_size, job.local_ranks, job.device.index) == (16, 8, index)
 
 
 SAVE = "mkdir -p run/checkpoints/step_2; touch run/checkpoints/step_2/manifest.json"

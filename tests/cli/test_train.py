@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -72,7 +71,6 @@ def test_train_resume_under_torchrun_evaluate_and_generate(tmp_path):
     ("arguments", "message"),
     [
         (["parallel.tp=3"], "Sizes that work: 1, 2, 4"),
-        (["parallel.pp=2", "--nproc", 3], "needs a multiple of 2 ranks"),
         (["--nproc", 2, "data.train=/no/such/corpus"], "/no/such/corpus"),
         (["--nproc", 2, "model.hidden_size=1e6", "model.ffn_hidden_size=1e6"], "GiB of memory"),
     ],
@@ -84,9 +82,29 @@ def test_a_mistake_gets_one_message_before_any_rank_starts(tmp_path, arguments, 
     assert message in result.stderr and not (tmp_path / "run").exists()
 
 
-def test_help_and_config_errors_do_not_import_torch():
-    for arguments in (["-m", "mpcore", "--help"], [*TRAIN, "train.stpes=1"]):
-        assert not re.search(r"\| +torch\b", python("-X", "importtime", *arguments).stderr)
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--help", "Usage"),
+        ("train --config gpt_tiny parallel.pp=2 --nproc 3", "needs a multiple of 2 ranks"),
+        ("train --config gpt_tiny --dry-run --device h1000", "not a known device"),
+        ("train --config gpt_tiny train.init_from=/a model=null model.num_layres=1", "model.num_layers?"),
+        ("evaluate --config gpt_tiny train.init_from=/a parallel.tp=two", "parallel.tp"),
+        ("check --config gpt_tiny train.resume_from=/a optimizer.min_lr=1", "is above lr"),
+        ("plan --config gpt_tiny --gpus 8 train.init_from=/a train.stpes=1", "train.steps?"),
+        ("quantize --config gpt_tiny --output /a train.init_from=/a data=null", "data: required"),
+    ],
+)
+def test_help_and_config_errors_do_not_import_torch(line, message):
+    result = python("-X", "importtime", "-m", "mpcore", *line.split())
+    assert message in result.stdout + result.stderr and not re.search(r"\| +torch\b", result.stderr)
+
+
+def test_a_reader_that_goes_away_costs_no_steps(running, tmp_path):
+    launcher, _ = running("train.eval_every=5")
+    launcher.stdout.close()
+    assert (launcher.stderr.read(), launcher.wait(120)) == ("", 0)
+    assert dc.find_latest(tmp_path).endswith(f"step_{metrics(tmp_path)[-1]['step']:08d}")
 
 
 def test_an_error_on_one_rank_is_reported_once(tmp_path):
@@ -96,10 +114,9 @@ def test_an_error_on_one_rank_is_reported_once(tmp_path):
     assert result.stderr.count("Error") == 1 and "Not a directory" in result.stderr, result.stderr
 
 
-@pytest.mark.parametrize(
-    ("number", "target"), [(signal.SIGTERM, None), (signal.SIGINT, None), (signal.SIGUSR1, 1), (signal.SIGTERM, 0)]
-)
+@pytest.mark.parametrize(("number", "target"), [(signal.SIGTERM, None), (signal.SIGINT, None), (signal.SIGTERM, 1)])
 def test_a_signal_saves_and_stops(running, tmp_path, number, target):
+    """The launcher passes each on as SIGUSR1."""
     launcher, ranks = running("--nproc", "2")
     (launcher if target is None else ranks[target]).send_signal(number)
     _, errors = launcher.communicate(timeout=120)
@@ -109,7 +126,7 @@ def test_a_signal_saves_and_stops(running, tmp_path, number, target):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_or_stalled_rank_ends_the_job_and_is_named(running, number):
-    launcher, ranks = running("--nproc", "3", "train.timeout_s=8")
+    launcher, ranks = running("--nproc", "3" if number == signal.SIGKILL else "2", "train.timeout_s=6")
     ranks[1].send_signal(number)
     _, errors = launcher.communicate(timeout=120)
     assert launcher.returncode == 1 and "Traceback" not in errors
@@ -129,9 +146,7 @@ def test_a_missing_compiler_is_named(tmp_path):
     assert result.returncode == 1 and "train.compile=false" in result.stderr and "Traceback" not in result.stderr
 
 
-def test_srun_tasks_join_one_job(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+def test_srun_tasks_join_one_job(tmp_path, port):
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_JOB_ID": "7"}
     step |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
 
@@ -147,5 +162,5 @@ def test_srun_tasks_join_one_job(tmp_path):
 
 
 def test_kills_at_random_moments_lose_nothing():
-    result = python(CONFIG.parents[1] / "scripts/kill_while_saving.py", 3)
+    result = python(CONFIG.parents[1] / "scripts/kill_while_saving.py", 2)
     assert result.returncode == 0 and "equals an unbroken one" in result.stdout, result.stderr

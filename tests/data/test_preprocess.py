@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from mpcore.cli.preprocess import preprocess
-from mpcore.data import Loader, load_tokenizer, resolve_tokenizer
+from mpcore.data import Blend, Loader, load_tokenizer, resolve_tokenizer
 from mpcore.data.corpus import CHUNK_BYTES, JsonLines, find_files
 from mpcore.data.preprocess import write_token_files
 from mpcore.data.sources import FileSource
@@ -213,3 +213,11 @@ def test_command(tmp_path, monkeypatch):
     assert result.exit_code == 0 and "3 document(s) from 1 file(s), skipping 6 empty" in result.output
     assert f"{prefix}.bin" in result.output
     assert FileSource(prefix).tokens().tolist() == as_bytes(TEXTS)
+
+
+def test_files_named_demo_are_not_the_demo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    prefix = write_token_files([write_jsonl(tmp_path / "a.jsonl", TEXTS)], "demo", load_tokenizer("bytes")).prefix
+    for name in (prefix, "demo.bin", "demo"):
+        (source,) = Blend(name, seq_length=2, seed=0, tokenizer=None, vocab_size=256).sources
+        assert (source.length == len(as_bytes(TEXTS))) == (name != "demo")

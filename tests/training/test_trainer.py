@@ -18,7 +18,9 @@ from mpcore.data import Loader
 from mpcore.data.indexed import write_index
 from mpcore.errors import CheckpointError, ConfigError, DataError, DivergedError, JobError
 from mpcore.training import commands
+from mpcore.training.evaluation import validate
 from mpcore.training.run_folder import RunFolder
+from mpcore.training.watchdog import Heartbeat
 from tests.data.helpers import write_source
 from tests.training.runs import config_for, metrics, train
 
@@ -231,6 +233,30 @@ def test_experts_and_document_masks_match_across_layouts_and_a_resume(ranks, tmp
     for ours, theirs in zip(metrics(tmp_path / "many"), metrics(tmp_path / "one"), strict=True):
         assert [ours[name] for name in names] == pytest.approx([theirs[name] for name in names], rel=1e-5)
     assert metrics(tmp_path / "one", "loss")[0] != metrics(tmp_path / "unmasked", "loss")[0]
+
+
+def test_a_run_resumes_across_every_axis_and_evaluates_to_what_it_logged(ranks, tmp_path):
+    settings = ["model.moe.num_experts=4", "data.document_mask=true", "train.seq_length=16", "train.eval_every=1"]
+    hops = [
+        ["parallel={pp: 2, ep: 2, schedule: zero_bubble, shard_parameters: true}", "optimizer.offload=true"],
+        ["parallel={tp: 2, cp: 2, shard_parameters: true}", "checkpoint.format=torch"],
+        ["parallel={ep: 2, shard_group_size: 2}", "train.recompute=full"],
+    ]
+    train(tmp_path / "one", *settings, "train.steps=3")
+    for steps, hop in enumerate(hops, 1):
+        ranks(4, train, tmp_path / "many", *settings, *hop, f"train.steps={steps}")
+    for ours, theirs in zip(metrics(tmp_path / "many", *RESULTS), metrics(tmp_path / "one", *RESULTS), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-5)
+    torch.testing.assert_close(stored(tmp_path / "many", 3), stored(tmp_path / "one", 3), rtol=1e-5, atol=1e-6)
+
+    def evaluated(config):
+        config, inputs, model = commands.load_for_inference(config, Heartbeat())
+        return validate(model, inputs.valid, config.train).loss
+
+    in_fp8 = [*settings, *hops[0], "train.precision=fp8", "train.steps=4"]
+    ranks(4, train, tmp_path / "many", *in_fp8)
+    logged = metrics(tmp_path / "many")[-1]["valid_loss"]
+    assert ranks(4, evaluated, config_for(tmp_path / "many", *in_fp8)) == pytest.approx([logged] * 4, rel=1e-6)
 
 
 def test_a_run_without_a_planned_end_starts(tmp_path):

@@ -98,7 +98,7 @@ def test_a_save_that_outlasts_the_timeout_but_goes_on_is_no_stall(job, tmp_path)
 
 def test_running_out_of_memory_gives_a_layout_that_needs_less(job, tmp_path):
     large = ["train.global_batch_size=64", "train.micro_batch_size=32", "train.seq_length=512"]
-    status, errors = job(1, "training.trainer.forward_backward", exhaust_memory, *large)
+    status, errors = job(1, "training.trainer.run_batch", exhaust_memory, *large)
     assert status == 1 and "rank 1 ran out of memory" in errors and "Traceback" not in errors, errors
     advised = re.findall(r"\w+\.\w+=\w+", errors)
     before, after = (
