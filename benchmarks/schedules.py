@@ -24,7 +24,7 @@ def equal_times(micro_batches: int) -> None:
     for pp, chunks, name in CASES:
         schedule, stages = make_schedule(name, pp, chunks, micro_batches), pp * chunks
         idle = duration(simulate(schedule, [Cost()] * stages)) / chunks - 3 * micro_batches
-        held = max(most_in_flight(passes, [1 / chunks] * stages) for passes in schedule)
+        held = max(map(most_in_flight, schedule)) / chunks
         print(f"| {pp} | {chunks} | `{name}` | {idle:g} | {held:g} |")
 
 

@@ -18,9 +18,13 @@ def plan(
     """Rank the layouts that fit. Keys that the config or an override sets are kept."""
     from json import dumps
 
+    from mpcore.config.device import parse_device
     from mpcore.training.settings import load_config
 
+    # Mistakes are reported before torch is imported.
+    parse_device(device)
     settings = load_config(config, overrides or ())
+    settings.parallel.check(settings.model, gpus)
 
     gc.disable()  # importing torch and searching make many objects and few cycles; this saves a quarter of the time
     try:

@@ -23,7 +23,7 @@ from mpcore.training.assembly import create_model, create_optimizer, create_stat
 from mpcore.training.launch import find_job, launch
 from mpcore.training.watchdog import Heartbeat
 
-_STEPS = 2  # the second runs on updated weights, and shows what the first left behind
+_STEPS = 3  # the second shows the first update, and the third the optimizer state that it left
 # An eps this large makes the update linear in the gradient, where Adam would blow up the rounding of small ones.
 _OPTIMIZER = {"lr": 0.1, "min_lr": 0, "eps": 1, "clip_grad": 1}
 _PLAIN = {"recompute": "none", "compile": False, "backend": "native"}

@@ -10,7 +10,7 @@ from mpcore.config import Config
 from mpcore.diagnostics.target import USUAL_DEVICE, layout_in_words, target_device
 from mpcore.diagnostics.tracing import Trace, trace
 from mpcore.errors import JobError
-from mpcore.planner import gibibytes, resolve
+from mpcore.planner import check_fits, gibibytes, resolve
 from mpcore.planner.devices import GIB
 from mpcore.planner.layout import Candidate
 from mpcore.planner.memory import fullest
@@ -36,6 +36,8 @@ def dry_run(config: Config, world_size: int | None = None, device: str | None = 
     # The CPU path keeps more than a GPU does, so it cannot tell that a GPU is too small.
     if peak > room and gpu_kernels == target.is_gpu:
         raise JobError(f"the traced peak of {gibibytes(peak)} does not fit; `mpcore plan` finds layouts that do")
+    if device or gpus:
+        check_fits(config, world_size, target)  # as the trainer will
     return traces
 
 

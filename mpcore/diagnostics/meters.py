@@ -24,9 +24,6 @@ class MemoryMeter(TorchDispatchMode):
         self._device_type = device_type
         self._storages: dict[int, weakref.ref[Any]] = {}
 
-    def reset_peak(self) -> None:
-        self.peak = self.held
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.namespace not in ("prim", "c10d") and not func.is_view and not func._schema.is_mutable:

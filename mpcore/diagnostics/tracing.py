@@ -16,7 +16,7 @@ from mpcore.config import Config
 from mpcore.diagnostics.meters import MemoryMeter, Traffic, traffic_of
 from mpcore.kernels import Kernels
 from mpcore.parallel import ParallelState
-from mpcore.pipeline.schedule import make_schedule, most_in_flight, round_lengths, shortened
+from mpcore.pipeline.schedule import most_in_flight, rank_passes, round_lengths, shortened
 from mpcore.pipeline.step import forward_backward, micro_batching
 from mpcore.training.assembly import create_model, create_optimizer
 
@@ -74,9 +74,9 @@ def _enough(state: ParallelState, count: int) -> int:
     pp, chunks = state.pp.size, state.chunks
     if chunks > 1:
         return shortened(pp, chunks, count, rounds=3)
-    passes = make_schedule(state.layout.schedule, pp, 1, shortened(pp, 1, count))[state.pp.rank]
+    passes = rank_passes(state.layout.schedule, pp, 1, shortened(pp, 1, count), state.pp.rank)
     settling = 2 if pp > 1 or state.layout.shard_parameters else 1  # for messages under way, and for prefetching
-    return min(count, int(most_in_flight(passes, [1] * pp)) + settling)
+    return min(count, most_in_flight(passes) + settling)
 
 
 @contextmanager

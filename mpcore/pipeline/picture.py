@@ -7,16 +7,15 @@ from mpcore.pipeline.schedule import Kind, Schedule
 from mpcore.pipeline.simulator import Cost, duration, simulate
 
 _LETTERS = {Kind.FORWARD: "F", Kind.BACKWARD: "B", Kind.WEIGHT: "W"}
+_WIDTH, _MOST_RANKS = 100, 16
 
 
-def picture(
-    schedule: Schedule, costs: Sequence[Cost], latency: float = 0, *, width: int = 100, most_ranks: int = 16
-) -> str:
-    """A line for each rank, of at most `width` characters, and a legend. A long step shows its start and its end."""
+def picture(schedule: Schedule, costs: Sequence[Cost], latency: float = 0) -> str:
+    """A line for each rank, and a legend. A long step shows its start and its end."""
     timeline = simulate(schedule, costs, latency)
     pp, total = len(schedule), duration(timeline)
     label = len(f"rank {pp - 1} ")
-    room = width - label
+    room = _WIDTH - label
     # A column is as short as a typical forward pass, unless the pipeline's filling would then take half the picture.
     unit = max(sorted(cost.forward for cost in costs)[len(costs) // 2], min(total, sum(map(sum, costs))) / (room / 2))
     count = round(total / unit)
@@ -35,7 +34,7 @@ def picture(
         cells = (" ~ " if column is None else letter((column + 0.5) * unit) for column in columns)
         return f"rank {rank} ".ljust(label) + "".join(cells)
 
-    shown = min(pp, most_ranks)
+    shown = min(pp, _MOST_RANKS)
     ranks = [index * (pp - 1) // max(shown - 1, 1) for index in range(shown)]
     busy = sum(end - start for spans in timeline for start, end in spans)
     legend = f"F forward, B backward, W weight gradients, . idle ({1 - busy / (pp * total):.0%})"

@@ -25,7 +25,11 @@ Schedule = list[list[Pass]]
 
 
 def make_schedule(name: ScheduleName, pp: int, chunks: int, micro_batches: int) -> Schedule:
-    """Each rank runs some forward passes ahead, and then alternates. With several chunks it takes them in turn.
+    return [rank_passes(name, pp, chunks, micro_batches, rank) for rank in range(pp)]
+
+
+def rank_passes(name: ScheduleName, pp: int, chunks: int, micro_batches: int, rank: int) -> list[Pass]:
+    """A rank runs some forward passes ahead, and then alternates. With several chunks it takes them in turn.
 
     `zero_bubble` is ZB-H1 (Qi et al., 2023): gradients travel on before the weights' are formed, and rank r keeps r
     weight passes back, to fill its wait at the end of the step.
@@ -34,20 +38,17 @@ def make_schedule(name: ScheduleName, pp: int, chunks: int, micro_batches: int) 
     rounds = pairwise(accumulate(lengths, initial=0))
     order = [(chunk, i) for start, stop in rounds for chunk in range(chunks) for i in range(start, stop)]
     defers = name == "zero_bubble" and pp > 1
-    schedule = []
-    for rank in range(pp):
-        forwards = [Pass(Kind.FORWARD, chunk * pp + rank, i) for chunk, i in order]
-        backwards = [Pass(Kind.BACKWARD, (chunks - 1 - chunk) * pp + rank, i) for chunk, i in order]
-        # Interleaved 1F1B runs further ahead, so that messages have time to travel; weight passes give that time too.
-        ahead = (pp - 1 - rank) * (1 if defers or chunks == 1 else 2) + (chunks - 1) * lengths[0]
-        passes = forwards[:ahead]
-        for turn in range(len(order) + rank):
-            passes += forwards[ahead + turn : ahead + turn + 1] + backwards[turn : turn + 1]
-            # Nobody waits for the first stage's gradient, and a whole backward pass overlaps its collectives better.
-            if defers and turn >= rank and (owed := backwards[turn - rank]).stage:
-                passes.append(Pass(Kind.WEIGHT, owed.stage, owed.micro_batch))
-        schedule.append(passes)
-    return schedule
+    forwards = [Pass(Kind.FORWARD, chunk * pp + rank, i) for chunk, i in order]
+    backwards = [Pass(Kind.BACKWARD, (chunks - 1 - chunk) * pp + rank, i) for chunk, i in order]
+    # Interleaved 1F1B runs further ahead, so that messages have time to travel; weight passes give that time too.
+    ahead = (pp - 1 - rank) * (1 if defers or chunks == 1 else 2) + (chunks - 1) * lengths[0]
+    passes = forwards[:ahead]
+    for turn in range(len(order) + rank):
+        passes += forwards[ahead + turn : ahead + turn + 1] + backwards[turn : turn + 1]
+        # Nobody waits for the first stage's gradient, and a whole backward pass overlaps its collectives better.
+        if defers and turn >= rank and (owed := backwards[turn - rank]).stage:
+            passes.append(Pass(Kind.WEIGHT, owed.stage, owed.micro_batch))
+    return passes
 
 
 def round_lengths(pp: int, chunks: int, micro_batches: int) -> list[int]:
@@ -73,20 +74,7 @@ def deferring_stages(passes: Sequence[Pass]) -> set[int]:
     return {stage for kind, stage, _ in passes if kind == Kind.WEIGHT}
 
 
-def most_in_flight(
-    passes: Sequence[Pass],
-    sizes: Sequence[float],
-    deferred_sizes: Sequence[float] | None = None,
-) -> float:
-    """The peak of what a rank keeps between passes.
-
-    By stage, one micro batch leaves `sizes` from its forward pass to its backward pass, and `deferred_sizes` (the
-    same, by default) from then until its weight pass.
-    """
-    deferring, deferred = deferring_stages(passes), deferred_sizes or sizes
-    held = peak = 0.0
-    for kind, stage, _ in passes:
-        kept = deferred[stage] if stage in deferring else 0
-        held += (sizes[stage], kept - sizes[stage], -kept)[kind]
-        peak = max(peak, held)
-    return peak
+def most_in_flight(passes: Sequence[Pass]) -> int:
+    """The most forward passes whose gradients are unfinished at once."""
+    deferring = deferring_stages(passes)
+    return max(accumulate((1, 0 if stage in deferring else -1, -1)[kind] for kind, stage, _ in passes))

@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 from mpcore.config.layout import ScheduleName
 from mpcore.kernels import GPU_LOSS_CHUNK_TOKENS, Kernels
-from mpcore.pipeline.schedule import make_schedule, shortened
+from mpcore.pipeline.schedule import rank_passes, shortened
 from mpcore.planner.layout import Candidate
 from mpcore.planner.parameters import sizes
 
 _CPU_BLOCK = 1 << 18  # the logits that an uncompiled loss converts at once
+_HASHING = 18  # what the int64 steps of an uncompiled dropout's mask add, in traced bytes for each element
 
 
-@lru_cache(maxsize=256)
-def _passes(name: ScheduleName, pp: int, chunks: int, count: int) -> list[list[int]]:
-    """Each rank's passes as 3 x chunk + kind, which is small enough to keep."""
-    return [[3 * (stage // pp) + kind for kind, stage, _ in rank] for rank in make_schedule(name, pp, chunks, count)]
+@lru_cache(maxsize=4096)
+def _passes(name: ScheduleName, pp: int, chunks: int, count: int, rank: int) -> list[int]:
+    """As 3 x chunk + kind, which is small enough to keep."""
+    passes = rank_passes(name, pp, chunks, shortened(pp, chunks, count), rank)
+    return [3 * (stage // pp) + kind for kind, stage, _ in passes]
 
 
 def gloo_terms(size: int, ranks: int) -> int:
@@ -43,8 +45,9 @@ class Activations:
         self.run, self.sizes, model = run, sizes(run), run.model
         self.selective, self.full = (run.layout.recompute == name for name in ("selective", "full"))
         self.on_cpu = not run.device.is_gpu
+        self.compiled = not self.on_cpu if run.config.train.compile == "auto" else run.config.train.compile
         # Uncompiled, an operation's torch definition keeps its intermediate results.
-        self.eager = self.on_cpu and run.config.train.compile is not True
+        self.eager = self.on_cpu and not self.compiled
         self.hidden, self.residual = run.hidden, run.residual
         self.gathered = self.hidden if run.token_shares > 1 else 0
         # A sum over TP holds its term and its result.
@@ -63,8 +66,7 @@ class Activations:
         if not run.training:
             return messages + max(self._forward.peak, self._output.peak)
         held = peak = 0
-        count = shortened(pp, run.chunks, run.batching[0])
-        for index in _passes(run.layout.schedule, pp, run.chunks, count)[pp_rank]:
+        for index in _passes(run.layout.schedule, pp, run.chunks, run.batching[0], pp_rank):
             change, rise = courses[index]
             held, peak = held + change, max(peak, held + rise)
         return messages + peak
@@ -145,9 +147,10 @@ class Activations:
 
     @cached_property
     def _forward(self) -> Course:
-        """The peak is at the layer's last sum."""
+        """The peak is at the layer's last sum, or the dropout after it."""
         remade = self.selective * (self.residual + self.ffn)
-        peak = self._kept + 3 * self.residual + (3 * self.routed if self.run.model.moe else remade) + self.summing
+        working = max(self.summing, 0 if self.compiled else _HASHING * self._dropout)
+        peak = self._kept + 3 * self.residual + (3 * self.routed if self.run.model.moe else remade) + working
         return Course(self.kept_by_layer, peak)
 
     def _backward(self, deferred: int) -> Course:

@@ -10,7 +10,7 @@ from mpcore.planner.layout import Candidate, Layout, pins
 from mpcore.planner.memory import Memory, fullest
 from mpcore.planner.search import best_plans
 
-_MOST_RANKS = 1 << 16
+_MOST_RANKS, _LEAST_LENGTH = 1 << 16, 256
 _STEP_DOWN = 0.85  # after a failure, how much of that layout's predicted memory the next may take
 
 
@@ -50,20 +50,25 @@ def _remedies(job: Candidate, pinned: Mapping[str, Any]) -> Iterator[str]:
     if pinned and (plans := best_plans(job, {})):
         yield f"on these ranks, {overrides(plans[0].run)}"
         return
-    for length in (job.config.train.seq_length >> n for n in range(1, 4) if job.config.train.seq_length >> n >= 256):
+    # What follows is for a free choice of layout. `parallel=auto` replaces that section, but no other.
+    kept = (key for key in job.layout.overrides if key.partition(".")[2] in pins(job.config))
+    auto = words({"parallel": "auto"} | {key: None for key in kept if not key.startswith("parallel.")})
+    length = job.config.train.seq_length
+    while (length := length // 2) >= _LEAST_LENGTH:
         train = job.config.train.model_copy(update={"seq_length": length})
         if best_plans(replace(job, config=job.config.model_copy(update={"train": train})), {}):
-            yield f"train.seq_length={length} with parallel=auto, which changes what is trained"
+            yield f"train.seq_length={length} {auto}, which changes what is trained"
             break
     if job.device.is_gpu:
         roomy = replace(job, device=job.device.model_copy(update={"host_memory": 1 << 20}))
         if plans := best_plans(roomy, {}):
-            yield f"more host memory, for {gibibytes(plans[0].memory.offloaded)} of offloaded state for each GPU"
+            offloaded = gibibytes(plans[0].memory.offloaded)
+            yield f"more host memory, for {offloaded} of offloaded state for each GPU, with {auto}"
     device = job.device if job.device.is_gpu else describe("h100", 1)
     for ranks in (1 << n for n in range(job.world_size.bit_length() * job.device.is_gpu, _MOST_RANKS.bit_length())):
         larger = replace(job, world_size=ranks, device=device.model_copy(update={"per_host": max(device.per_host, 8)}))
         if best_plans(larger, {}):
-            yield f"{ranks_of(larger)} and parallel=auto; `mpcore plan` shows the layouts"
+            yield f"{ranks_of(larger)}, with {auto}; `mpcore plan` shows the layouts"
             break
     yield "a smaller model, such as `mpcore train --config gpt_tiny`"
 

@@ -3,7 +3,7 @@
 from statistics import mean
 
 from mpcore.config import Config
-from mpcore.errors import JobError
+from mpcore.errors import ConfigError, JobError
 from mpcore.planner.advice import breakdown, ranks_of, remedies, words
 from mpcore.planner.devices import GIB, DeviceLike, gibibytes
 from mpcore.planner.layout import Candidate, Layout, pins
@@ -13,7 +13,7 @@ from mpcore.planner.search import Plan, best_plans
 
 def plan(config: Config, world_size: int, device: DeviceLike, count: int = 5, training: bool = True) -> list[Plan]:
     """The fastest layouts that fit with a margin and keep every key that the config sets. There is at least one."""
-    job, pinned = Candidate.of(config, world_size, device, training), pins(config)
+    job, pinned = _job(config, world_size, device, training), pins(config)
     if plans := best_plans(job, pinned, count):
         return plans
     kept = words({key: value for key, value in job.layout.overrides.items() if key.partition(".")[2] in pinned})
@@ -33,7 +33,7 @@ def check_fits(config: Config, world_size: int, device: DeviceLike, training: bo
     if config.parallel.auto:
         plan(config, world_size, device, 1, training)
         return
-    job = Candidate.of(config, world_size, device, training)
+    job = _job(config, world_size, device, training)
     ranks = list(every_rank(job))
     memory = max(ranks, key=lambda rank: rank.total)
     one_pool = not job.device.is_gpu and world_size <= job.device.per_host
@@ -44,3 +44,10 @@ def check_fits(config: Config, world_size: int, device: DeviceLike, training: bo
     else:
         return
     raise JobError(f"This run {problem}. That rank holds {breakdown(memory)}. {remedies(job, job.layout._asdict())}")
+
+
+def _job(config: Config, world_size: int, device: DeviceLike, training: bool) -> Candidate:
+    job = Candidate.of(config, world_size, device, training)
+    if config.train.precision == "fp8" and not job.device.fp8:
+        raise ConfigError(f"the {job.device.name} cannot multiply in FP8; use train.precision=bf16")
+    return job

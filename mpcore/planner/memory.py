@@ -1,6 +1,7 @@
 """What a rank will hold, worked out before anything is allocated."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from mpcore.optimizer.offload import PIECE_ELEMENTS, STREAMS
@@ -69,7 +70,9 @@ def _gathered(run: Candidate, units: list[list[Flat]], pp_rank: int) -> int:
         return largest + layer
     # With one micro batch, no gradient is being reduced while the output table is whole.
     alone = run.batching[0] == 1 and run.layout.pp == 1 and not run.model.tie_embeddings
-    first, second, *_ = [*sorted((4 * flat.size for unit in units[alone:] for flat in unit), reverse=True), 0]
+    gradients = [4 * flat.size for unit in units[alone:] for flat in unit]
+    neighbours = pairwise([*gradients, gradients[0] if len(gradients) > 1 else 0])
+    second, first = sorted(max(neighbours, key=sum))
     return layer + first + (max(largest, layer + second) if alone else largest + second)
 
 

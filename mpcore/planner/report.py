@@ -54,7 +54,8 @@ def slow_saves(run: Candidate, memory: Memory) -> list[str]:
 def as_text(plans: Sequence[Plan]) -> str:
     run, memory = plans[0].run, plans[0].memory
     train, layout = run.config.train, run.layout
-    rows = [{"#": str(number)} | _row(plan) for number, plan in enumerate(plans, 1)]
+    unit, unit_name = (GIB, "GiB") if memory.total >= GIB else (2**20, "MiB")
+    rows = [{"#": str(number)} | _row(plan, unit) for number, plan in enumerate(plans, 1)]
     columns = [[name, *(row[name] for row in rows)] for name in rows[0] if any(row[name] != "-" for row in rows)]
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
     moved = sorted(step_traffic(run).items(), key=lambda item: -item[1])
@@ -63,7 +64,7 @@ def as_text(plans: Sequence[Plan]) -> str:
         "",
         *("  ".join(cells) for cells in zip(*padded, strict=True)),
         "",
-        f"Memory is in GiB, on the fullest rank. Plan 1 needs a margin of {gibibytes(margin(run, memory))} on top.",
+        f"Memory is in {unit_name}, on the fullest rank. Plan 1 also needs {gibibytes(margin(run, memory))} of margin.",
         *(f"In plan 1, {note}." for note in slow_saves(run, memory)),
     ]
     if large := [(key, size / run.world_size) for key, size in moved if size / run.world_size >= 2**20]:
@@ -76,7 +77,7 @@ def as_text(plans: Sequence[Plan]) -> str:
     return "\n".join(lines + [f"{n}  {overrides(plan.run) or '(none)'}" for n, plan in enumerate(plans, 1)])
 
 
-def _row(plan: Plan) -> dict[str, str]:
+def _row(plan: Plan, unit: int) -> dict[str, str]:
     run, layout, memory = plan.run, plan.run.layout, plan.memory
     sizes = {"TP": layout.tp, "PP": layout.pp, "CP": layout.cp, "EP": layout.ep if run.model.moe else "-", "DP": run.dp}
     held = {"state": memory.state, "activ.": memory.activations, "buffers": memory.buffers, "total": memory.total}
@@ -89,5 +90,5 @@ def _row(plan: Plan) -> dict[str, str]:
         "sharded": f"all{group}" if layout.shard_parameters else f"optimizer{group}" if group else "-",
         "step s": f"{plan.step_time_s:.3g}" if plan.step_time_s < 100 else f"{plan.step_time_s:.0f}",
         "MFU": f"{plan.mfu:.0%}",
-        **{name: f"{size / GIB:.1f}" if size else "-" for name, size in (held | {"host": memory.offloaded}).items()},
+        **{name: f"{size / unit:.1f}" if size else "-" for name, size in (held | {"host": memory.offloaded}).items()},
     }

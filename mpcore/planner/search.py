@@ -41,7 +41,9 @@ class Plan(NamedTuple):
 
 
 def best_plans(job: Candidate, pinned: Mapping[str, Any], most: int = 1, most_bytes: float = math.inf) -> list[Plan]:
-    plans = list(islice(_Search(job, pinned, most_bytes), most))
+    search = _Search(job, pinned, most_bytes)
+    plans = list(islice(search.plans(spare_cp=False), most)) or list(islice(search.plans(spare_cp=True), most))
+    plans.sort(key=lambda plan: plan.step_time_s)  # sharding can be a little faster than the plain storage's bound
     if plans and plans[0].run.layout.offload and "offload" not in pinned:
         on_device = best_plans(job, {**pinned, "offload": False}, most, most_bytes)
         if on_device and on_device[0].step_time_s <= _WORTH_OFFLOADING * plans[0].step_time_s:
@@ -50,15 +52,14 @@ def best_plans(job: Candidate, pinned: Mapping[str, Any], most: int = 1, most_by
 
 
 class _Search:
-    """Iterating gives the best plan of each choice of TP, PP, CP and EP, fastest first."""
-
     def __init__(self, job: Candidate, pinned: Mapping[str, Any], most_bytes: float) -> None:
         self._job, self._pinned, self._most_bytes = job, pinned, min(most_bytes, job.device.memory * GIB)
 
-    def __iter__(self) -> Iterator[Plan]:
+    def plans(self, spare_cp: bool) -> Iterator[Plan]:
+        """The best for each TP, PP, CP and EP, fastest first. CP ranks beyond the heads are spare in attention."""
         refinements = (self._batchings, self._schedules, self._storages, self._simulated)
         order = count()  # ties go to the earlier, which is the simpler
-        heap = [(bound, next(order), 0, grid) for bound, grid in self._grids()]
+        heap = [(bound, next(order), 0, grid) for bound, grid in self._grids(spare_cp)]
         heapq.heapify(heap)
         done = set()
         while heap:
@@ -75,20 +76,21 @@ class _Search:
     def _choices(self, key: str, free: Iterable[Any]) -> list[Any]:
         return [self._pinned[key]] if key in self._pinned else list(free)
 
-    def _grids(self) -> _Bounded:
+    def _grids(self, spare_cp: bool) -> _Bounded:
         """Until `_storages`, the state is stored the plain way, which is the fastest."""
         job, model = self._job, self._job.model
         factors, experts = divisors(job.world_size), model.moe.num_experts if model.moe else 1
         for pp, cp, ep, tp in product(
-            self._choices("pp", (n for n in factors if n <= model.num_layers)),
+            self._choices("pp", (n for n in factors if n <= model.num_layers + 2)),  # each table may have a rank
             self._choices("cp", factors),
             self._choices("ep", (n for n in factors if experts % n == 0)),
             self._choices("tp", (n for n in model.tensor_parallel_sizes() if n in factors)),
         ):
+            if job.world_size % (tp * pp * cp) or spare_cp != (tp * cp > model.num_attention_heads):
+                continue
             layout = Layout(tp, pp, cp, ep, sequence_parallel=self._pinned.get("sequence_parallel", True))
-            idle = "cp" not in self._pinned and cp > model.num_attention_heads // tp
             stored = layout._replace(shard_group_size=self._pinned.get("shard_group_size"))
-            if not idle and job.world_size % (tp * pp) == 0 and job.world_size % stored.parallel.least_ranks == 0:
+            if job.world_size % stored.parallel.least_ranks == 0:
                 grid = replace(job, layout=layout)
                 yield Clock(grid).least_products(), grid
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from mpcore.parallel import Axis
 from mpcore.parallel.gathering import Foresight
-from mpcore.pipeline.schedule import Kind, Pass, deferring_stages, make_schedule
+from mpcore.pipeline.schedule import Kind, Pass, deferring_stages, rank_passes
 from mpcore.planner.layout import Candidate
 from mpcore.planner.parameters import Flat, buckets
+
+_MOST_ROUNDS = 128  # of micro batches; the gathers and reductions of a longer step are scaled from these
 
 
 class Collective(NamedTuple):
@@ -70,10 +72,8 @@ def _in_backward(collectives: list[Collective]) -> list[Collective]:
 def step_traffic(run: Candidate) -> Counter[tuple[str, str]]:
     """The bytes of `forward_backward` and the optimizer's step, summed over all ranks, by collective and axis."""
     totals: Counter[tuple[str, str]] = Counter()
-    count = run.batching[0] if run.shards_parameters else 1  # only sharded parameters' traffic depends on the order
-    schedule = make_schedule(run.layout.schedule, run.layout.pp, run.chunks, count)
-    for rank, passes in enumerate(schedule):
-        for count, (kind, axis, size, *_) in (*_activations(run, rank), *_parameters(run, rank, passes)):
+    for rank in range(run.layout.pp):
+        for count, (kind, axis, size, *_) in (*_activations(run, rank), *_parameters(run, rank)):
             totals[kind, axis.name] += count * size * run.world_size // run.layout.pp if axis.size > 1 else 0
         for axis, elements in buckets(run, rank).copied:  # each lies in one shard, so they count once over those
             totals["all_reduce", axis.name] += 4 * elements * run.layout.tp
@@ -94,11 +94,19 @@ def _activations(run: Candidate, rank: int) -> Iterator[tuple[int, Collective]]:
         yield 1, Collective("all_reduce", axis, size)
 
 
-def _parameters(run: Candidate, rank: int, passes: list[Pass]) -> Iterator[tuple[int, Collective]]:
+def _parameters(run: Candidate, rank: int) -> Iterator[tuple[int, Collective]]:
     resident, sharded, _ = buckets(run, rank)
-    gathers, reductions = _sharded_uses(run, rank, passes, sharded) if sharded else (Counter(), Counter())
     flats = [(flat, 1, 1) for flat in resident]
-    flats += [(flat, gathers[i], reductions[i, j]) for i, unit in enumerate(sharded) for j, flat in enumerate(unit)]
+    if sharded:
+        count, pp = run.batching[0], run.layout.pp
+        followed = min(count, _MOST_ROUNDS * pp + count % pp)  # the remainder sets how far a rank runs ahead
+        passes = rank_passes(run.layout.schedule, pp, run.chunks, followed, rank)
+        gathers, reductions = _sharded_uses(run, rank, passes, sharded)
+        flats += [
+            (flat, gathers[i] * count // followed, reductions[i, j] * count // followed)
+            for i, unit in enumerate(sharded)
+            for j, flat in enumerate(unit)
+        ]
     for flat, gathered, reduced in flats:
         yield gathered, Collective("all_gather", flat.shards, run.width * flat.size)
         yield reduced, Collective("reduce_scatter", flat.shards, 4 * flat.size)

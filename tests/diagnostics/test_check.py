@@ -73,6 +73,16 @@ def wrong_only_in_bf16():
     return patch.object(linear, "sum_terms", summed)
 
 
+def forgotten_moments():
+    real = bucket.Bucket.zero_gradients
+
+    def forget(self):
+        real(self)
+        self.exp_avg.mul_(self.weights.shards.size == 1)
+
+    return patch.object(bucket.Bucket, "zero_gradients", forget)
+
+
 def stale_weights():
     return patch.object(FlatWeights, "refresh", lambda self: None)
 
@@ -86,6 +96,7 @@ def stale_weights():
         (sums_in_bf16, {}, ["in fp32, at step 1"]),
         (wrong_only_in_bf16, {"tp": 2}, ["in bf16, at step 1"]),
         (stale_weights, {}, ["in fp32, at step 2"]),
+        (forgotten_moments, {}, ["in fp32, at step 3"]),
     ],
 )
 def test_a_planted_fault_is_named(ranks, plant, layout, phrases):

@@ -32,8 +32,7 @@ def test_the_meter_counts_storages_while_they_live():
         kept = (torch.ones(100) * 2)[:1]
         assert (meter.held, meter.peak) == (400, 800)
         del kept
-        meter.reset_peak()
-    assert (meter.held, meter.peak) == (0, 0)
+    assert (meter.held, meter.peak) == (0, 800)
 
 
 def _real_step(config):
@@ -108,5 +107,6 @@ def test_the_command(capsys, tmp_path, monkeypatch):
     assert "DP 512 (parallel.tp=2" in output and "Traced the CPU path" in output and "reduce_scatter" in output
     assert not any(tmp_path.iterdir())
     assert "does not fit" in run("--dry-run", "--device", "cpu,memory=0.01")
+    assert "host memory" in run("--dry-run", "--device", "h100,host_memory=0.001", "optimizer.offload=true")
     assert "multiple of 2 ranks" in run("--dry-run", "--nproc", "3", "parallel.tp=2")
     assert "is for --dry-run" in run("--device", "h100")

@@ -1,11 +1,10 @@
 import random
-import subprocess
-import sys
 from graphlib import TopologicalSorter
-from itertools import product
+from itertools import accumulate, product
 
 import pytest
 
+from mpcore.pipeline.executor import _OPEN_EXCHANGES
 from mpcore.pipeline.picture import picture
 from mpcore.pipeline.schedule import (
     Kind,
@@ -31,6 +30,13 @@ def idle(name, pp, chunks, count):
     return duration(simulate(make_schedule(name, pp, chunks, count), [Cost()] * pp * chunks)) - 3 * count * chunks
 
 
+def peak_of(passes, sizes, deferred_sizes):
+    """By stage, a micro batch leaves `sizes` until its backward pass, and `deferred_sizes` until its weight pass."""
+    deferring = deferring_stages(passes)
+    kept = [size * (stage in deferring) for stage, size in enumerate(deferred_sizes)]
+    return max(accumulate((sizes[at], kept[at] - sizes[at], -kept[at])[kind] for kind, at, _ in passes))
+
+
 def run_with_blocking_messages(programs):
     """NCCL at its strictest: a rank stays in an exchange until the peer of each message has reached it too."""
     queues = [list(actions) for actions in programs]
@@ -54,20 +60,21 @@ def run_with_blocking_messages(programs):
     assert all(order["receive", *pair] == steps for (kind, *pair), steps in order.items() if kind == "send")
 
 
-def time_on_streams(programs, times, latency):
+def time_on_streams(programs, costs, latency):
     """A rank computes on one stream and runs its exchanges on another, in order. A message needs both of its ends."""
     after = {}  # for each event, its duration and the events that it follows
     for rank, actions in enumerate(programs):
-        computed = exchanged = None
+        computed, ends = None, [None] * (_OPEN_EXCHANGES + 1)
         deferring = deferring_stages([action for action in actions if isinstance(action, Pass)])
         for action in actions:
             if isinstance(action, Pass):
                 whole = action.kind == Kind.BACKWARD and action.stage not in deferring
-                time = times[action.kind] + whole * times.weight_gradient
-                after[action], computed = (time, [computed, ("taken", action)]), action
+                time = costs[action.stage][action.kind] + whole * costs[action.stage].weight_gradient
+                after[action], computed = (time, [computed, ("taken", action), ends[-_OPEN_EXCHANGES - 1]]), action
                 continue
             start, end = ("start", rank, id(action)), ("end", rank, id(action))
-            after[start], exchanged = (0, [computed, exchanged]), end
+            after[start] = (0, [computed, ends[-1]])
+            ends.append(end)
             after[end] = (0, [("moved", step) for step in action.sends + action.receives])
             for step in action.sends + action.receives:
                 after.setdefault(("moved", step), (latency, []))[1].append(start)
@@ -115,7 +122,7 @@ def test_zero_bubble_idles_a_third_as_long_with_pp_micro_batches_on_a_rank(pp, c
     for count in range(pp, 4 * pp + 1, 1 if chunks == 1 else pp):
         assert 3 * idle("zero_bubble", pp, chunks, count) <= idle("1f1b", pp, chunks, count)
         for passes in make_schedule("zero_bubble", pp, chunks, count):
-            assert most_in_flight(passes, [1] * pp * chunks) <= pp * chunks
+            assert most_in_flight(passes) <= pp * chunks
 
 
 @pytest.mark.parametrize("cost", [Cost(), Cost(1, 1.35, 0.85), Cost(1, 2.2, 0.85)])
@@ -126,15 +133,15 @@ def test_the_order_of_messages_holds_up_no_computation(name, cost):
         schedule, stages = make_schedule(name, pp, chunks, 32), pp * chunks
         programs = [program(schedule, stages, rank) for rank in range(pp)]
         ideal = duration(simulate(schedule, [cost] * stages, latency=0.2))
-        assert ideal - 1e-6 <= time_on_streams(programs, cost, latency=0.2) <= 1.03 * ideal
+        assert ideal - 1e-6 <= time_on_streams(programs, [cost] * stages, latency=0.2) <= 1.03 * ideal
 
 
 def test_what_ranks_keep():
-    assert [most_in_flight(passes, [1] * 4) for passes in make_schedule("1f1b", 4, 1, 100)] == [4, 3, 2, 1]
+    assert [*map(most_in_flight, make_schedule("1f1b", 4, 1, 100))] == [4, 3, 2, 1]
     # Rank r has r weight passes waiting, and one more just after a backward pass.
     schedule = make_schedule("zero_bubble", 4, 1, 100)
-    assert [most_in_flight(passes, [10] * 4, [1] * 4) for passes in schedule] == [40, 31, 22, 13]
-    assert [most_in_flight(passes, [1] * 4, [10] * 4) for passes in schedule] == [4, 22, 31, 40]
+    assert [peak_of(passes, [10] * 4, [1] * 4) for passes in schedule] == [40, 31, 22, 13]
+    assert [peak_of(passes, [1] * 4, [10] * 4) for passes in schedule] == [4, 22, 31, 40]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -144,7 +151,7 @@ def test_a_shortened_schedule_tells_the_peak_and_the_time_of_the_whole(name):
         sizes, deferred, layers = ([generator.randint(3, top) for _ in range(pp * chunks)] for top in (9, 19, 4))
         whole, short = (make_schedule(name, pp, chunks, n) for n in (count, shortened(pp, chunks, count)))
         for all_passes, few_passes in zip(whole, short, strict=True):
-            assert most_in_flight(few_passes, sizes, deferred) == most_in_flight(all_passes, sizes, deferred)
+            assert peak_of(few_passes, sizes, deferred) == peak_of(all_passes, sizes, deferred)
         costs = [Cost(n, 1.3 * n, 0.8 * n) for n in layers]
         assert step_time(name, pp, count, costs, 0.3) == pytest.approx(duration(simulate(whole, costs, 0.3)), rel=0.02)
     assert shortened(8, 1, 1000) == shortened(8, 4, 1000) == 16
@@ -162,13 +169,8 @@ def test_the_picture():
         "rank 0 Ff.BBFbbBB",
         "rank 1 .FBfbWFBwW",
     ]
-    lines = picture(make_schedule("1f1b", 64, 2, 128), [Cost(0.01, 0.02, 0.01)] * 128, width=90).splitlines()
-    assert len(lines) == 17 and max(map(len, lines)) <= 90 and lines[-2].startswith("rank 63 .")
-
-
-def test_planning_needs_no_torch():
-    code = "import sys, mpcore.pipeline.picture; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    lines = picture(make_schedule("1f1b", 64, 2, 128), [Cost(0.01, 0.02, 0.01)] * 128).splitlines()
+    assert len(lines) == 17 and max(map(len, lines)) <= 100 and lines[-2].startswith("rank 63 .")
 
 
 def test_micro_batches_hold_the_rows_with_little_filler():

@@ -85,16 +85,18 @@ def test_state_and_traffic_are_exact_and_the_peak_is_within_5_percent(ranks, nam
 
 
 @pytest.mark.parametrize(
-    ("name", "world_size", "pp_rank", "layout"),
+    ("name", "world_size", "pp_rank", "layout", "more"),
     [
-        ("gpt_8b_gqa", 8, 0, Layout(shard_parameters=True, recompute="none")),
-        ("gpt_8b_gqa", 16, 1, Layout(tp=4, pp=2, cp=2, schedule="zero_bubble")),
-        ("moe_8x7b", 8, 0, Layout(ep=8, recompute="full")),
+        ("gpt_8b_gqa", 8, 0, Layout(shard_parameters=True, recompute="none"), ""),
+        ("gpt_8b_gqa", 16, 1, Layout(tp=4, pp=2, cp=2, schedule="zero_bubble"), ""),
+        ("moe_8x7b", 8, 0, Layout(ep=8, recompute="full"), ""),
+        ("moe_8x7b", 8, 0, Layout(ep=2, shard_parameters=True), ""),
+        ("gpt_1b_gqa", 8, 0, Layout(), "model.dropout=0.1 model.vocab_size=1000 train.compile=false"),
     ],
 )
-def test_the_gpu_kernels_peak_at_full_width_is_within_5_percent(name, world_size, pp_rank, layout):
+def test_the_gpu_kernels_peak_at_full_width_is_within_5_percent(name, world_size, pp_rank, layout, more):
     pytest.importorskip("triton")
-    shorter = ["model.num_layers=6", "train.global_batch_size=8"]
+    shorter = ["model.num_layers=6", "train.global_batch_size=8", *more.split()]
     config = layout.applied_to(load_config(CONFIGS / f"{name}.yaml", shorter))
     memory = rank_memory(Candidate.of(config, world_size, "h100"), pp_rank)
     traced = trace(config, world_size, pp_rank, gpu_kernels=True)

@@ -1,6 +1,8 @@
 import json
 import math
 import re
+import subprocess
+import sys
 from itertools import product
 
 import pytest
@@ -9,7 +11,9 @@ import torch
 from mpcore import GPT, ParallelState, load_config, planner
 from mpcore.cli import main
 from mpcore.config import ParallelConfig, write_config
+from mpcore.config.device import data_sheet
 from mpcore.errors import ConfigError, JobError
+from mpcore.planner import traffic
 from mpcore.planner.devices import GIB
 from mpcore.planner.layout import Candidate, Layout, pins
 from mpcore.planner.memory import every_rank, fits, fullest
@@ -149,6 +153,49 @@ def test_a_layout_that_is_too_large_is_refused_with_one_that_fits():
     planner.check_fits(shipped(*own, *advised(str(refusal.value))), 8, "h100")
 
 
+def test_advice_frees_the_keys_that_are_in_its_way():
+    own = ["model.num_layers=120", "train.micro_batch_size=64", "train.recompute=none"]
+    with pytest.raises(JobError) as refusal:
+        planner.plan(shipped(*own), 1, "h100")
+    ranks, words = re.search(r"\n  (\d+) x H100.*, with (.*);", str(refusal.value)).groups()
+    assert planner.plan(shipped(*own, *words.split()), int(ranks), "h100", count=1)
+
+
+def test_a_sequence_that_is_far_too_long_is_told_a_length_that_fits():
+    with pytest.raises(JobError) as refusal:
+        planner.plan(shipped("train.seq_length=8388608"), 1, "h100")
+    (shorter,) = advised(str(refusal.value))
+    assert planner.plan(shipped(shorter), 1, "h100", count=1)
+
+
+def test_cp_goes_beyond_the_heads_only_where_nothing_else_fits():
+    model = ["model.num_attention_heads=2", "model.num_query_groups=2", "model.head_size=128"]
+    short, long = (
+        planner.plan(shipped(*model, "train.global_batch_size=1", f"train.seq_length={length}"), 16, "h100")[0].run
+        for length in (1 << 13, 1 << 21)
+    )
+    assert short.layout.tp * short.layout.cp <= 2 < long.layout.tp * long.layout.cp
+
+
+def test_the_tables_may_get_ranks_of_their_own():
+    config = shipped("model.num_layers=1", "optimizer.offload=false")
+    assert planner.plan(config, 3, "h100,memory=14")[0].run.stage_layers == (0, 1, 0)
+
+
+def test_fp8_is_refused_where_the_trainer_would_refuse_it():
+    for function, own in ((planner.plan, []), (planner.check_fits, ["parallel.auto=false", "parallel.tp=8"])):
+        with pytest.raises(ConfigError, match="A100 cannot multiply in FP8"):
+            function(shipped("train.precision=fp8", *own), 8, "a100")
+
+
+def test_the_traffic_of_a_long_step_is_scaled_from_a_shorter_one(monkeypatch):
+    config = shipped("model.num_layers=8", "train.global_batch_size=1001")
+    run = Candidate.of(config, 4, "h100").changed(pp=2, virtual_stages=2, shard_parameters=True)
+    scaled = traffic.step_traffic(run)
+    monkeypatch.setattr(traffic, "_MOST_ROUNDS", 1000)
+    assert scaled == pytest.approx(traffic.step_traffic(run), rel=0.01)
+
+
 def test_a_cluster_that_is_too_small_is_told_one_that_is_enough():
     with pytest.raises(JobError, match=r"would take 6,047\.7 GiB") as refusal:
         planner.plan(shipped(*LLAMA_405B), 8, "h100")
@@ -179,3 +226,23 @@ def test_evaluation_needs_no_room_for_the_optimizer():
 def test_a_mistake_in_the_device_is_named(device, message):
     with pytest.raises(ConfigError, match=message):
         planner.describe(device, 1)
+
+
+def test_data_sheets_go_by_cudas_names():
+    links = {"NVIDIA A100-SXM4-40GB": 300, "NVIDIA A100-PCIE-40GB": 25, "NVIDIA A100 80GB PCIe": 25}
+    assert {name: data_sheet(name).link for name in links} == links
+    assert data_sheet("NVIDIA RTX A1000") is None
+
+
+def test_mistakes_are_reported_before_torch_is_imported():
+    code = """
+import sys
+from mpcore.cli import main
+for command, ranks in (("plan", "--gpus=3"), ("check", "--nproc=3")):
+    for mistake, message in (("parallel.tp=2", "multiple of 2"), ("--device=h10", "not a known device")):
+        try:
+            main([command, "--config=gpt_8b_gqa", ranks, mistake])
+        except SystemExit as end:
+            assert message in end.code and "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=CONFIGS.parent)
