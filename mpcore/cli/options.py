@@ -23,10 +23,13 @@ TargetDevice = Annotated[
 ]
 
 
-def load_run(config: Path, overrides: list[str] | None, nproc: int | None) -> "Config":
+def load_run(config: Path, overrides: list[str] | None, nproc: int | None, device: str | None = None) -> "Config":
     """Call it before importing torch, so that a mistake is reported at once."""
+    from mpcore.config.device import parse_device
     from mpcore.training.settings import load_config
 
+    if device:
+        parse_device(device)
     settings = load_config(config, overrides or ())
     if not {"RANK", "SLURM_STEP_NUM_TASKS"} & os.environ.keys():  # under a launcher, --nproc may be one host's ranks
         settings.parallel.check(settings.model, nproc)

@@ -19,13 +19,9 @@ def train(
     device: TargetDevice = None,
 ) -> None:
     """Train, or resume if the run has a checkpoint."""
-    from mpcore.config.device import parse_device
-
     if device and not dry_run:
         raise ConfigError("--device is for --dry-run; a real run uses the GPUs that it can see")
-    if device:
-        parse_device(device)
-    settings = load_run(config, overrides, nproc)
+    settings = load_run(config, overrides, nproc, device)
     if not dry_run:
         from mpcore.training import commands
 
