@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from mpcore.cli.options import ConfigFile, Overrides
+from mpcore.cli.options import ConfigFile, Overrides, load_run
 
 _DEVICES = "a100, h100, h200, b200 or cpu; with changes, as a100,memory=39; or numbers alone, as memory=45,tflops=362."
 
@@ -18,13 +18,7 @@ def plan(
     """Rank the layouts that fit. Keys that the config or an override sets are kept."""
     from json import dumps
 
-    from mpcore.config.device import parse_device
-    from mpcore.training.settings import load_config
-
-    # Mistakes are reported before torch is imported.
-    parse_device(device)
-    settings = load_config(config, overrides or ())
-    settings.parallel.check(settings.model, gpus)
+    settings = load_run(config, overrides, gpus, device)
 
     gc.disable()  # importing torch and searching make many objects and few cycles; this saves a quarter of the time
     try:

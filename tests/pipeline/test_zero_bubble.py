@@ -9,7 +9,7 @@ import torch
 from tests import harness
 from tests.harness import assert_matches, train
 from tests.test_axes import JOBS, check
-from tests.test_layouts import MODELS, expected
+from tests.test_layouts import MODELS, STEPS, expected
 
 ZERO_BUBBLE = {"pp": 2, "schedule": "zero_bubble"}
 
@@ -33,12 +33,12 @@ def test_matches_one_process(ranks, name, world_size, layout, options):
 
 
 def test_compiled(ranks):
-    job = harness.Job(MODELS["gpt2"], ZERO_BUBBLE | {"virtual_stages": 2}, kernels="compiled")
+    job = harness.Job(MODELS["gpt2"], ZERO_BUBBLE | {"virtual_stages": 2}, STEPS, kernels="compiled")
     assert_matches(train(job, ranks, 2), expected("gpt2"))
 
 
 def test_stages_with_no_layer(ranks):
-    job = harness.Job(MODELS["shallow"], ZERO_BUBBLE | {"pp": 3, "virtual_stages": 2})
+    job = harness.Job(MODELS["shallow"], ZERO_BUBBLE | {"pp": 3, "virtual_stages": 2}, STEPS)
     assert_matches(train(job, ranks, 3), expected("shallow"))
 
 
