@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpcore.kernels import Kernels
+from mpcore.labels import IGNORED
 from mpcore.parallel.collectives import all_gather
 from mpcore.parallel.linear import linear
-from mpcore.parallel.loss import IGNORED, output_loss
+from mpcore.parallel.loss import output_loss
 from mpcore.parallel.products import Products
 from mpcore.parallel.regions import gather_tokens, sum_terms
 from mpcore.parallel.sharding import Piece, ShardedModule, WeightGradient, share_of

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpcore.labels import IGNORED
 from mpcore.parallel.collectives import all_gather
 from mpcore.parallel.regions import gather_tokens, sum_terms
 from mpcore.parallel.sharding import ShardedModule, Share, WeightGradient
-
-IGNORED = -100
 
 
 def output_loss(
