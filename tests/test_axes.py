@@ -12,11 +12,12 @@ from mpcore.config import ModelConfig, ParallelConfig
 from tests.harness import AWKWARD, GPT2, LLAMA, MOE, Job, assert_matches, train
 from tests.oracle import train_with_transformers
 
+DENSE = AWKWARD | {"num_layers": 3}
 JOBS = {
-    "dense": Job(AWKWARD, steps=2),
-    "documents": Job(AWKWARD, steps=2, documents=True),
+    "dense": Job(DENSE, steps=2),
+    "documents": Job(DENSE, steps=2, documents=True),
     "mixtral": Job(MOE | {"moe": MOE["moe"] | {"aux_loss_weight": 0}}, steps=2),
-    "balanced": Job(MOE, steps=2),
+    "balanced": Job(MOE, steps=2, micro_batch_size=3),
     # One token in all: most experts, and whole ranks, get nothing.
     "sparse": Job(MOE | {"moe": {"num_experts": 8, "top_k": 2}}, steps=2, batch=1, length=1),
     "uneven_heads": Job(LLAMA | {"num_layers": 2, "num_attention_heads": 6, "num_query_groups": 2, "head_size": 4}),
@@ -26,6 +27,7 @@ JOBS = {
         | {"num_layers": 3, "num_query_groups": 2}
         | {"moe": {"num_experts": 8, "top_k": 3, "normalize_top_k": False, "aux_loss_weight": 0.5}},
         steps=2,
+        batch=5,
         documents=True,
     ),
 }  # fmt: skip

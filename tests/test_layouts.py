@@ -9,11 +9,12 @@ import torch
 from tests.harness import AWKWARD, GPT2, LLAMA, Job, assert_matches, train
 from tests.oracle import train_with_transformers
 
+STEPS = 2  # the second starts from updated weights and moments
 MODELS = {
     "llama": LLAMA,
     "awkward": AWKWARD,
-    "biases": LLAMA | {"attention_bias": True, "mlp_bias": True, "num_query_groups": 1},
-    "qk_norm": AWKWARD | {"qk_norm": True, "attention_bias": True, "tie_embeddings": False},
+    "biases": LLAMA | {"num_layers": 2, "attention_bias": True, "mlp_bias": True, "num_query_groups": 1},
+    "qk_norm": AWKWARD | {"num_layers": 2, "qk_norm": True, "attention_bias": True, "tie_embeddings": False},
     "gpt2": GPT2 | {"dropout": 0.3},
     "shallow": LLAMA | {"num_layers": 1, "vocab_size": 3, "ffn_hidden_size": 3, "tie_embeddings": True},
 }
@@ -36,14 +37,14 @@ LAYOUTS = {
 
 @cache
 def expected(model):
-    job = Job(MODELS[model])
+    job = Job(MODELS[model], steps=STEPS)
     alone = train(replace(job, micro_batch_size=job.batch, recompute="none"))
     return alone if model == "gpt2" else train_with_transformers(job, alone["initial"])
 
 
 def run(ranks, model, layout, **options):
     world_size, sizes = LAYOUTS[layout]
-    return train(Job(MODELS[model], sizes, **options), ranks, world_size)
+    return train(Job(MODELS[model], sizes, **{"steps": STEPS} | options), ranks, world_size)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -188,6 +188,23 @@ def test_weights_are_cast_once_a_step_and_never_stale():
         assert_same(layer(x), EmulatedLinear.apply(x.cpu(), layer.weight.detach().float().cpu()))
 
 
+@pytest.mark.parametrize("sharded", [False, True], ids=["resident", "sharded"])
+def test_ranks_keep_no_cast_of_weights_that_a_peer_has_updated(ranks, sharded):
+    def losses():
+        job = replace(JOBS["dense"], layout={"shard_parameters": sharded}, batch=2, dtype=torch.bfloat16)
+        (model, optimizer), (batch,) = build(job), job.batches()
+        before = run_batch(job, model, optimizer, batch).item()
+        optimizer.step()
+        with torch.no_grad():
+            after = run_batch(job, model, None, batch).item()
+            for module in model.modules():
+                module.weight_cache = None
+            return before, after, run_batch(job, model, None, batch).item()
+
+    for before, after, afresh in ranks(2, losses):
+        assert before != after == afresh
+
+
 def test_the_output_layer_is_not_in_fp8():
     model, _ = build(JOBS["dense"])
     x = torch.randn(5, model.config.hidden_size, device=model.state.device)

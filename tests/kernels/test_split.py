@@ -8,6 +8,7 @@ from mpcore.kernels.split import join, split
 from tests.kernels.cases import DEVICE, adamw_case, randn
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # numpy's, on NaNs in the interpreter
 implementations = pytest.mark.parametrize(
     "kernels",
     [
