@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -133,11 +134,15 @@ def test_a_dead_or_stalled_rank_ends_the_job_and_is_named(running, number):
     assert "rank 1: dead or frozen" in errors and "waiting in a collective" in errors, errors
 
 
-def test_ranks_do_not_outlive_a_killed_launcher(running):
+def test_ranks_may_open_many_sockets_and_do_not_outlive_a_killed_launcher(running, request):
+    _, most = limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, most), most))
     launcher, ranks = running("--nproc", "2")
+    allowed = [rank.rlimit(resource.RLIMIT_NOFILE)[0] for rank in ranks]
     launcher.kill()
     launcher.communicate(timeout=120)  # returns once every rank has closed its output
-    assert len(ranks) == 2
+    assert allowed == [most] * 2
 
 
 def test_a_missing_compiler_is_named(tmp_path):
