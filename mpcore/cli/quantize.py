@@ -2,7 +2,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from mpcore.cli.options import ConfigFile, Overrides, Ranks
+from mpcore.cli.options import ConfigFile, Overrides, Ranks, load_run
 
 
 def quantize(
@@ -17,10 +17,8 @@ def quantize(
     nproc: Ranks = None,
 ) -> None:
     """Calibrate the run's newest checkpoint, or else train.init_from, and export it in FP8 for Hugging Face."""
-    from mpcore.training.settings import load_config
+    settings = load_run(config, overrides, nproc)
 
-    settings = load_config(config, overrides or ())
-
-    from mpcore.quantization import Scheme, command  # only now, so that a mistake in the config is reported at once
+    from mpcore.quantization import Scheme, command
 
     raise typer.Exit(command.start(settings, output, Scheme(weights=weights, inputs=inputs), samples, nproc))
