@@ -94,29 +94,6 @@ def test_reductions_start_during_backward_and_gathers_end_during_forward(ranks):
     assert ranks(2, events) == [["reduce", "backward", "forward", "gathered"]] * 2
 
 
-def hop(layout, source, destination, steps):
-    job = replace(BF16, layout=layout, steps=steps)
-    model, optimizer = build(job, initialize=source is None)
-    if source:
-        optimizer.load_state_dict(dc.load(optimizer.sharded_state_dict(), source))
-    for batch in job.batches():
-        run_batch(job, model, optimizer, batch)
-        optimizer.step()
-    dc.save(optimizer.sharded_state_dict(), destination)
-    return state_boxes(optimizer), boxes(model.sharded_state_dict())
-
-
-def test_state_is_bit_identical_from_layout_to_layout(ranks, tmp_path):
-    def states(world_size, *args):
-        return [assemble(part) for part in zip(*ranks(world_size, hop, *args), strict=True)]
-
-    first = states(4, {"tp": 2}, None, tmp_path / "a", 2)
-    assert first[0]["optimizer.step"] == 2
-    assert_identical(dc.load_plain_tensors(tmp_path / "a"), first[0])
-    assert_identical(states(6, {"pp": 2}, tmp_path / "a", tmp_path / "b", 0), first)
-    assert_identical(states(1, {}, tmp_path / "b", tmp_path / "c", 0), first)
-
-
 def test_weights_loaded_after_the_optimizer_was_built_survive_a_step_at_rate_0(tmp_path):
     model, optimizer = build(BF16)
     dc.save(model.sharded_state_dict(), tmp_path / "start")

@@ -10,7 +10,7 @@ from torch import nn
 from mpcore import GPT, DistributedOptimizer, ModelConfig, ParallelState, VocabParallelEmbedding
 from mpcore import dist_checkpointing as dc
 from tests.harness import MOE, Job, assemble, boxes, build, run_batch
-from tests.optimizer.test_distributed import assert_identical, state_boxes
+from tests.optimizer.test_distributed import BF16, assert_identical, state_boxes
 
 JOB = Job(MOE | {"num_layers": 2, "moe": {"num_experts": 4}}, dtype=torch.bfloat16, steps=2)
 HYBRID = {"shard_parameters": True, "shard_group_size": 2}
@@ -29,6 +29,14 @@ def hop(job, source, destination, format="zarr"):
 
 def states(ranks, world_size, *args):
     return [assemble(part) for part in zip(*ranks(world_size, hop, *args), strict=True)]
+
+
+def test_state_is_bit_identical_from_layout_to_layout(ranks, tmp_path):
+    first = states(ranks, 4, replace(BF16, layout={"tp": 2}, steps=2), None, tmp_path / "a")
+    assert first[0]["optimizer.step"] == 2
+    assert_identical(dc.load_plain_tensors(tmp_path / "a"), first[0])
+    assert_identical(states(ranks, 6, replace(BF16, layout={"pp": 2}, steps=0), tmp_path / "a", tmp_path / "b"), first)
+    assert_identical(states(ranks, 1, replace(BF16, steps=0), tmp_path / "b", tmp_path / "c"), first)
 
 
 def test_state_is_bit_identical_through_every_axis(ranks, tmp_path):
