@@ -6,6 +6,7 @@ from typing import Any
 from mpcore.config import Config
 from mpcore.config.files import merge
 from mpcore.pipeline.schedule import shortened
+from mpcore.pipeline.step import micro_batching
 
 _MOST_PARAMETERS = 2e7
 _MOST_FLOPS = 1e11
@@ -44,10 +45,12 @@ def scaled_down(config: Config, world_size: int) -> Config:
     length = _shrunk(train.seq_length, max(64, 2 * shares), math.lcm(shares, _ALIGNMENT))
     if model.position_embedding == "learned":
         sizes["max_position_embeddings"] = length
-    rows = layout.data_parallel_size(world_size) * train.micro_batch_size
-    count = -(-train.global_batch_size // rows)
-    batch = train.global_batch_size - rows * (count - shortened(layout.pp, chunks, count))
-    return changed(config, model=sizes, train={"seq_length": length, "global_batch_size": batch})
+    dp = layout.data_parallel_size(world_size)
+    rows = -(-train.global_batch_size // dp)
+    count, size = micro_batching(rows, train.micro_batch_size)
+    fewer = shortened(layout.pp, chunks, count) * min(size, 2) - (count * size > rows)  # a filler row stays
+    batch = {"global_batch_size": train.global_batch_size - dp * (rows - fewer), "micro_batch_size": min(size, 2)}
+    return changed(config, model=sizes, train={"seq_length": length} | batch)
 
 
 def _shrunk(size: int, least: int, modulus: int) -> int:

@@ -137,6 +137,9 @@ def test_a_scaled_down_copy_keeps_what_is_awkward():
     assert small.model.moe.num_experts == 9 and small.train.seq_length == 111 and 8191 % 20 == 111 % 20
     # As before, the last DP rank lacks a row, and the micro batches do not divide into rounds.
     assert small.train.global_batch_size == 41 and micro_batching(14, 2)[0] % 2 == micro_batching(334, 2)[0] % 2
+    # Large micro batches shrink too, and the last one still has a filler row.
+    train = scaled_down(config_of(model, {}, global_batch_size=1001, micro_batch_size=64), 1).train
+    assert (train.global_batch_size, train.micro_batch_size) == (3, 2)
     tiny = load_config(CONFIGS / "gpt_tiny.yaml")
     assert scaled_down(tiny, 1) is tiny
 
