@@ -64,8 +64,10 @@ def _errors(actual: list[Step], exact: list[Step]) -> Iterator[tuple[int, str, f
         typical = gradients.square().mean().sqrt()
         for name, expected in wanted.items():
             found = _worst(ours.get(name, []), expected)
-            # A gradient that should be zero, such as that of a bias on the keys, is all rounding.
-            scale = max(expected.norm(), _FAINT * typical * expected.numel() ** 0.5)
+            # A gradient that should be zero is all rounding. A key bias's sums the same terms as its weight's.
+            weight = wanted[re.sub(r"\bk\.bias$", "k.weight", name)]
+            floor = max(_FAINT * typical, weight.square().mean().sqrt())
+            scale = max(expected.norm(), floor * expected.numel() ** 0.5)
             yield step, name, float((found - expected).norm() / scale), float(found.norm() / expected.norm())
 
 

@@ -123,6 +123,14 @@ def test_every_element_of_every_replica_counts(fault):
     assert differences([{"w": boxes[fault]}], exact)[0].excess > 1
 
 
+def test_a_key_bias_with_no_gradient_is_measured_against_its_weight():
+    def step(bias):
+        gradients = {"table": torch.zeros(10**4), "k.weight": torch.ones(4), "k.bias": torch.full((2,), bias)}
+        return [{name: [Box((0,), values)] for name, values in gradients.items()}]
+
+    assert differences(step(3e-7), step(-1e-7))[-1].excess < 1 < differences(step(1e-4), step(-1e-7))[-1].excess
+
+
 def test_a_scaled_down_copy_keeps_what_is_awkward():
     model = {"num_layers": 83, "hidden_size": 8200, "num_attention_heads": 24, "num_query_groups": 2, "head_size": 72}
     model |= {"ffn_hidden_size": 28001, "vocab_size": 50257, "moe": {"num_experts": 96}}
