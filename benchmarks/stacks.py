@@ -83,7 +83,7 @@ def torchtitan(config, tokens, micro_batch_size):
         ffn_dim_multiplier=0.1,
         max_seq_len=tokens.shape[1] - 1,
     )
-    with DEVICE:
+    with DEVICE, torch.no_grad():
         model = Transformer(arguments)
         model.init_weights()
     loss = torch.compile(_cross_entropy)

@@ -71,6 +71,7 @@ class Watchdog:
         # Collectives must outlast the excused work of another rank; this bounds even that.
         self.heartbeat = Heartbeat(collective_timeout_s=max(10 * timeout_s, 3600))
         self._excuses = self._neighbours_signs = 0
+        store.add(f"alive/{rank}", 1)  # now, since a rank that has never signed counts as not yet started
         self._finished = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="mpcore-watchdog", daemon=True)
         self._watcher.start()
