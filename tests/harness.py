@@ -1,11 +1,15 @@
 """Trains a small GPT for a few steps on any layout, and returns what happened under logical names."""
 
+import time
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 
 from mpcore import GPT, DistributedOptimizer, ModelConfig, OptimizerConfig, ParallelState, forward_backward
 from mpcore.kernels import Kernels
+from mpcore.parallel.collectives import Pending
 
 LLAMA = {
     "num_layers": 4,
@@ -70,6 +74,20 @@ class Job:
             scored = torch.linspace(1, self.length, self.batch).roll(step)
             labels = text[:, 1:].masked_fill(torch.arange(self.length) >= scored[:, None], -100)
             yield text[:, :-1], labels, torch.arange(self.batch) + step * self.batch
+
+
+@contextmanager
+def settled_collectives():
+    """For measuring memory: gloo's thread keeps a tensor alive for a moment after its collective has ended."""
+    wait = Pending.wait
+
+    def wait_and_yield(pending):
+        communicates, result = bool(pending._works), wait(pending)
+        time.sleep(0.002 * communicates)
+        return result
+
+    with mock.patch.object(Pending, "wait", wait_and_yield):
+        yield
 
 
 def boxes(shards):

@@ -10,6 +10,7 @@ from mpcore.diagnostics.tracing import trace
 from mpcore.kernels import Kernels
 from mpcore.training.assembly import create_model, create_optimizer
 from tests.diagnostics.helpers import CONFIGS, config_of
+from tests.harness import settled_collectives
 
 MODEL = {"num_layers": 3, "hidden_size": 64, "num_attention_heads": 4, "num_query_groups": 2, "vocab_size": 64}
 INTENDED_GPUS = {"gpt_tiny": 1, "gpt_1b_gqa": 8, "gpt_8b_gqa": 1, "gpt_8b_long": 8, "gpt_70b_gqa": 16, "moe_8x7b": 16}
@@ -37,7 +38,7 @@ def test_the_meter_counts_storages_while_they_live():
 
 def _real_step(config):
     state = ParallelState.create(**dict(config.parallel), device="cpu")
-    with MemoryMeter() as meter:
+    with settled_collectives(), MemoryMeter() as meter:
         model = create_model(config, state, Kernels(), initialize=False)
         optimizer = create_optimizer(config, model)
         with recorded_traffic(state) as traffic:

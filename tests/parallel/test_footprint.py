@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from mpcore.diagnostics.meters import MemoryMeter, recorded_traffic
-from mpcore.parallel.collectives import all_reduce
-from tests.harness import LLAMA, Job, build, run_batch
+from tests.harness import LLAMA, Job, build, run_batch, settled_collectives
 
 WIDE = LLAMA | {"num_layers": 12, "hidden_size": 128, "ffn_hidden_size": 384}
 LAYER = 128 * (128 + 2 * 64 + 128 + 3 * 384)
@@ -17,10 +16,9 @@ PARAMETERS = 12 * LAYER + 2 * 128 * 128
 def kept_for_backward(job):
     model, _ = build(job)
     tokens, labels, _ = (x.to(model.state.device) for x in next(job.batches()))
-    with MemoryMeter(model.state.device.type) as meter:
+    with settled_collectives(), MemoryMeter(model.state.device.type) as meter:
         loss = model(tokens, labels)
     assert loss.requires_grad
-    all_reduce(loss.detach(), model.state.world).wait()  # gloo's threads have let go of earlier buffers by then
     return meter.held
 
 

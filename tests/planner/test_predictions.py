@@ -15,7 +15,7 @@ from mpcore.planner.memory import rank_memory
 from mpcore.planner.traffic import step_traffic
 from mpcore.training import assembly
 from mpcore.training.watchdog import Heartbeat
-from tests.harness import GPT2, LLAMA
+from tests.harness import GPT2, LLAMA, settled_collectives
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SIZES = {"hidden_size": 64, "ffn_hidden_size": 224, "num_attention_heads": 4, "vocab_size": 250}
@@ -61,7 +61,7 @@ def measure(config):
     optimizer = assembly.create_optimizer(config, model)
     for _ in range(2 if config.parallel.shard_parameters else 0):  # prefetching learns from these
         take_step(config, model, optimizer, torch.enable_grad())
-    with recorded_traffic(state) as traffic:
+    with settled_collectives(), recorded_traffic(state) as traffic:
         take_step(config, model, optimizer, meter := MemoryMeter())
     held = [x for b in optimizer.buckets for x in (b.weights.shard, b.grad_shard, b.remainder, b.exp_avg, b.exp_avg_sq)]
     state_bytes = sum(x.untyped_storage().nbytes() for x in held if x is not None)
