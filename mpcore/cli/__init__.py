@@ -1,7 +1,5 @@
 """The `mpcore` command. Each command imports what it needs when it runs, so `--help` does not wait for torch."""
 
-import atexit
-import gc
 import sys
 
 import typer
@@ -21,7 +19,6 @@ from mpcore.terminal import inert
 
 
 def main(arguments: list[str] | None = None) -> None:
-    atexit.register(gc.freeze)  # collecting torch's objects at exit takes a quarter of a short command's time
     app = typer.Typer(
         help="Train language models in parallel, with checkpoints that load on any layout.",
         no_args_is_help=True,

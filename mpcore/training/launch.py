@@ -1,6 +1,5 @@
 """Runs a function on every rank: those of the torchrun or srun job that this process is in, or local ones."""
 
-import gc
 import multiprocessing
 import os
 import resource
@@ -163,7 +162,6 @@ def _local_rank(function: RankFunction, config: Config, rank: int, world_size: i
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // world_size, 1))
     _run_rank(function, config, dist.FileStore(store))
-    gc.freeze()  # for a quick exit, as in the command line's own process
 
 
 def _end_with_launcher() -> None:
